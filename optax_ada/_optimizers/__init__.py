@@ -1,0 +1,1 @@
+"""The update rules and what they share. Imports nothing else of this package."""

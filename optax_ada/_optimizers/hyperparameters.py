@@ -1,0 +1,118 @@
+"""Checks of the optimizers' arguments."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from optax_ada._optimizers.precision import is_narrow
+
+Scalar: TypeAlias = ArrayLike
+ScalarOrSchedule: TypeAlias = Scalar | Callable[[Any], Scalar]
+Checked: TypeAlias = float | jax.Array
+
+
+class Range(NamedTuple):
+    """The values that a hyper-parameter may take."""
+
+    description: str
+    contains: Callable[[float], bool]
+
+
+DECAY = Range("in [0, 1)", lambda value: 0 <= value < 1)
+NON_NEGATIVE = Range("finite and >= 0", lambda value: 0 <= value < math.inf)
+
+
+def scalar(name: str, value: Any, allowed: Range) -> Checked:
+    """Returns a concrete value as a float, in range, and a traced one as it is."""
+    numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    dtype = np.dtype(getattr(value, "dtype", type(value))) if numeric else None
+    if dtype is None or not jnp.isdtype(dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be a real number, {allowed.description}; got {value!r}.")
+    if np.shape(value):
+        raise ValueError(
+            f"{name} must be a scalar; got shape {np.shape(value)}. "
+            "To try several values, use jax.vmap or optax_ada.sweeps.sweep."
+        )
+    # Rounding a rate changes it by under 1%; rounding a decay or an epsilon can erase it.
+    if is_narrow(dtype) and name != "learning_rate":
+        raise TypeError(
+            f"{name} arrived as {dtype}, which rounds 0.999 to 1 or 1e-8 to 0. Pass it as float32; "
+            "with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
+        )
+    if isinstance(value, jax.core.Tracer):
+        return value.astype(dtype if dtype in (jnp.float32, jnp.float64) else jnp.float32)
+    if not allowed.contains(float(value)):
+        raise ValueError(f"{name} must be {allowed.description}; got {value}.")
+    return float(value)
+
+
+def schedule(name: str, value: ScalarOrSchedule, allowed: Range) -> Callable[[jax.Array], Checked]:
+    """Returns the checked value as a function of the number of updates done."""
+    if callable(value):
+        return lambda count: scalar(name, value(count), allowed)
+    constant = scalar(name, value, allowed)
+    return lambda count: constant
+
+
+def is_zero(value: Any) -> bool:
+    """True only for a value that is known to be 0, so that its arithmetic can be left out."""
+    return isinstance(value, float) and value == 0
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    if value not in tuple(options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
+
+
+def _static_args_hint(name: str) -> str:
+    return (
+        "optax.inject_hyperparams takes any callable for a schedule and calls it: "
+        f"give it static_args=({name!r},)."
+    )
+
+
+def moment_dtype(value: DTypeLike | None) -> np.dtype | None:
+    """Checks `state_dtype`."""
+    if value is None:
+        return None
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"state_dtype must be a dtype; got an array. {_static_args_hint('state_dtype')}"
+        )
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError as error:
+        raise TypeError(f"state_dtype must be a dtype; got {value!r}.") from error
+    if dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
+        raise ValueError(
+            f"state_dtype={dtype} cannot hold the moments: they are real, and squared gradients "
+            "need float32's exponent range. Use bfloat16, float32 or float64."
+        )
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError("state_dtype=float64 needs JAX's 64-bit mode: see jax.enable_x64.")
+    return dtype
+
+
+def decay_mask(mask: Any) -> Callable[[Any], tuple[bool, ...]]:
+    """Returns a function from parameters to one flag for each leaf: is it decayed?"""
+    if isinstance(mask, bool | np.bool_ | np.ndarray | jax.Array):
+        raise TypeError(
+            "weight_decay_mask must be a tree of booleans, or a function of the parameters that "
+            f"returns one; got a single value. {_static_args_hint('weight_decay_mask')}"
+        )
+    # An Equinox model of booleans is callable too.
+    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+
+    def flags(params: Any) -> tuple[bool, ...]:
+        prefix = True if mask is None else mask(params) if is_function else mask
+        try:
+            return tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(prefix, params))))
+        except ValueError as error:
+            raise ValueError(f"weight_decay_mask does not fit the parameters: {error}") from error
+
+    return flags
