@@ -1,0 +1,174 @@
+"""The compiled loop, which advances a chunk of runs side by side.
+
+Every count is an argument, so one program serves any grid, schedule and pace.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_ada.sweeps.grid import Schedule
+from optax_ada.sweeps.layout import evaluate
+from optax_ada.sweeps.tracing import TracedSystem, is_inexact, nbytes
+
+NEVER = -1
+"""The value of `diverged_at` for a run that stayed finite."""
+
+_BUFFER_BYTES = 2**21
+_MOST_RECORDS = 8192
+_MOST_RUNS = 256
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+
+class Lanes(NamedTuple):
+    """Where each lane of a chunk stands: its flattened state, and whether its run has diverged."""
+
+    state: list[Any]
+    diverged_at: Any
+
+
+class Segment(NamedTuple):
+    """Steps `start` to `stop` of consecutive runs. Only whole runs come more than one at a time."""
+
+    first_run: int
+    runs: int
+    start: int
+    stop: int
+
+
+class Program:
+    """A system compiled for one chunk size on one kind of device."""
+
+    def __init__(self, system: TracedSystem, chunk: int, platform: str):
+        self.system, self.chunk, self._cpu = system, chunk, platform == "cpu"
+        record_bytes = chunk * max(1, nbytes(system.observables))
+        buffer_bytes = _BUFFER_BYTES if self._cpu else 32 * _BUFFER_BYTES
+        self.most_records = min(max(buffer_bytes // record_bytes, 1), _MOST_RECORDS)
+        self.most_runs = min(self.most_records, _MOST_RUNS)
+        self._compiled = jax.jit(
+            self._advance, donate_argnums=1, compiler_options=_CPU_OPTIONS if self._cpu else None
+        )
+
+    def consts(self, device: jax.Device) -> Any:
+        return jax.device_put([function.consts for function in self.system.functions], device)
+
+    def blank(self) -> Lanes:
+        """Lanes before their first run. They count as diverged, so that even a warm start inits."""
+        state = [
+            np.zeros((self.chunk, *_flat_shape(spec)), spec.dtype) for spec in self.system.state
+        ]
+        return Lanes(state, np.zeros(self.chunk, np.int32))
+
+    def __call__(
+        self, consts: Any, lanes: Lanes, points: Any, segment: Segment, schedule: Schedule
+    ) -> tuple[Lanes, dict[str, np.ndarray], np.ndarray]:
+        """Runs a segment, consuming `lanes`. `points` holds arrays of shape (runs, chunk).
+
+        Returns the lanes, records of shape (runs, chunk, records, ...) and `diverged_at` of
+        shape (runs, chunk).
+        """
+        _, runs, start, stop = segment
+        padded = {name: np.resize(axis, (self.most_runs, self.chunk)) for name, axis in points.items()}
+        counts = np.array([runs, start, stop, *dataclasses.astuple(schedule)], np.int32)
+        lanes, buffers, diverged_at = self._compiled(consts, lanes, padded, counts)
+        each = schedule.records_before(stop) - schedule.records_before(start)
+        records = {
+            name: np.asarray(buffers[name])[: runs * each]
+            .reshape(runs, each, self.chunk, *spec.shape)
+            .swapaxes(1, 2)
+            for name, spec in self.system.observables.items()
+        }
+        return lanes, records, np.asarray(diverged_at)[:runs]
+
+    def _advance(self, consts: Any, lanes: Lanes, points: Any, counts: jax.Array) -> Any:
+        runs, start, stop, steps, transient, every, warm = counts
+        init, step, observe, position = (
+            functools.partial(self._on_lanes, function.jaxpr, own)
+            for function, own in zip(self.system.functions, consts, strict=True)
+        )
+
+        def one_step(point: list[Any], t: jax.Array, carry: Any) -> Any:
+            (state, diverged_at), buffers, slot = carry
+            recorded = (t >= transient) & (lax.rem(t - transient, every) == 0)
+            extras = self._extras(recorded, lambda: observe(state, [], point))
+            results = step(state, [t], point)
+            state, seen = results[: len(state)], results[len(state) :]
+            diverged_at = _mark(diverged_at, seen, t)
+            if self.system.checks_whole_state:
+                diverged_at = _mark(diverged_at, state, t + 1)
+            # An unrecorded step writes too, into the slot that the next recorded one overwrites.
+            buffers = [
+                lax.dynamic_update_index_in_dim(buffer, value, slot, 0, allow_negative_indices=False)
+                for buffer, value in zip(buffers, seen + extras, strict=True)
+            ]
+            return Lanes(state, diverged_at), buffers, slot + recorded.astype(jnp.int32)
+
+        def one_run(run: jax.Array, carry: Any) -> Any:
+            (state, diverged_at), buffers, slot, outcomes = carry
+            point = [axis[run] for axis in jax.tree.leaves(points)]
+            afresh = (start == 0) & ((warm == 0) | (diverged_at != NEVER))
+            state = self._restarted(afresh, init([], [], point), state)
+            lanes = Lanes(state, jnp.where(start == 0, NEVER, diverged_at))
+            (state, diverged_at), buffers, slot = lax.fori_loop(
+                start, stop, functools.partial(one_step, point), (lanes, buffers, slot)
+            )
+            # Kept out of the lanes until a run ends, so that no result depends on the pace.
+            outcome = _mark(diverged_at, position(state, [], []), stop)
+            diverged_at = jnp.where(stop == steps, outcome, diverged_at)
+            return Lanes(state, diverged_at), buffers, slot, outcomes.at[run].set(diverged_at)
+
+        specs = self.system.step.result[1], self.system.observe.result
+        buffers = [
+            jnp.zeros((self.most_records + 1, self.chunk, *_flat_shape(spec)), spec.dtype)
+            for spec in jax.tree.leaves(specs)
+        ]
+        outcomes = jnp.zeros((self.most_runs, self.chunk), jnp.int32)
+        lanes, buffers, _, outcomes = lax.fori_loop(
+            jnp.int32(0), runs, one_run, (lanes, buffers, jnp.int32(0), outcomes)
+        )
+        seen, extras = jax.tree.unflatten(jax.tree.structure(specs), buffers)
+        return lanes, seen | extras, outcomes
+
+    def _on_lanes(
+        self, jaxpr: Any, consts: Any, state: list[Any], shared: list[Any], point: list[Any]
+    ) -> list[jax.Array]:
+        def one_lane(state: list[Any], point: list[Any]) -> list[Any]:
+            return evaluate(jaxpr, consts, state, shared + point, self._cpu)
+
+        if self.chunk > 1:
+            return jax.vmap(one_lane, axis_size=self.chunk)(state, point)
+        # A batch of one would miss XLA's kernels for plain matrices.
+        results = one_lane(*jax.tree.map(lambda leaf: leaf[0], (state, point)))
+        return [jnp.expand_dims(result, 0) for result in results]
+
+    def _extras(self, recorded: jax.Array, observe: Any) -> list[jax.Array]:
+        specs = jax.tree.leaves(self.system.observe.result)
+        blanks = [jnp.zeros((self.chunk, *_flat_shape(spec)), spec.dtype) for spec in specs]
+        return lax.cond(recorded, observe, lambda: blanks) if specs else []
+
+    def _restarted(self, afresh: jax.Array, initial: list[Any], state: list[Any]) -> list[Any]:
+        def choose(new: jax.Array, old: jax.Array, first: Any, later: Any) -> jax.Array:
+            if first.shape != later.shape:
+                spread = jax.vmap(lambda x: jnp.broadcast_to(x.reshape(first.shape), later.shape))
+                new = spread(new).reshape(old.shape)
+            chosen = lax.broadcast_in_dim(afresh, old.shape, (0,))
+            return lax.select(chosen, new.astype(old.dtype), old)
+
+        return list(map(choose, initial, state, self.system.init.result, self.system.state))
+
+
+def _flat_shape(spec: Any) -> tuple[int, ...]:
+    return (math.prod(spec.shape),) if spec.shape else ()
+
+
+def _mark(diverged_at: jax.Array, arrays: list[jax.Array], t: jax.Array) -> jax.Array:
+    """Sets `diverged_at` to `t` in lanes where an array is, for the first time, not finite."""
+    finite = [jnp.isfinite(array) for array in arrays if is_inexact(array)]
+    healthy = functools.reduce(jnp.logical_and, [x.all(1) if x.ndim > 1 else x for x in finite], True)
+    return jnp.where((diverged_at == NEVER) & ~jnp.asarray(healthy), t, diverged_at)

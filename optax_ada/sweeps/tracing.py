@@ -1,0 +1,155 @@
+"""Traces a system once, for one run, into programs over plain arrays."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+from jax.extend import core
+
+from optax_ada.sweeps.system import System
+
+# A state may start as a Python int or a scalar and take its type from the first steps.
+_TYPE_CHANGES = 3
+
+
+class Function(NamedTuple):
+    """A traced function, apart from the arrays that it closes over."""
+
+    jaxpr: core.Jaxpr
+    consts: list[Any]
+    result: Any
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Function:
+    closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
+    return Function(closed.jaxpr, list(closed.consts), jax.tree.map(_spec, result))
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for equation in jaxpr.eqns:
+        inner = list(core.jaxprs_in_params(equation.params))
+        if not inner:
+            yield equation
+        for body in inner:
+            yield from equations(body)
+
+
+class TracedSystem:
+    """A system's functions, with the state as a list of arrays that NumPy can store.
+
+    `step` returns the new state and the observables. `position` lists the floating-point arrays
+    of the position.
+    """
+
+    def __init__(self, system: System, point: Mapping[str, ShapeDtypeStruct]):
+        def init(point: Any) -> list[jax.Array]:
+            leaves, self._structure = jax.tree.flatten(system.init(**point))
+            self._key_types = [leaf.dtype if is_key(leaf) else None for leaf in leaves]
+            return [raw(leaf) for leaf in leaves]
+
+        def step(state: Any, t: jax.Array, point: Any) -> Any:
+            result = system.step(self.unpack(state), t, **point)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise TypeError("A system's step must return (state, {name: array}).")
+            leaves, structure = jax.tree.flatten(result[0])
+            if structure != self._structure:
+                raise TypeError(f"step returned the state {structure}; init gave {self._structure}.")
+            return [raw(leaf) for leaf in leaves], self._observables(result[1], "step")
+
+        def observe(state: Any, point: Any) -> Any:
+            seen = system.observe(self.unpack(state), **point) if system.observe else {}
+            return self._observables(seen, "observe")
+
+        def position(state: Any) -> list[jax.Array]:
+            whole = self.unpack(state)
+            return inexact_leaves(system.position(whole) if system.position else whole)
+
+        self.names: list[str] = []
+        self.checks_whole_state = system.position is None
+        self.init = trace(init, point)
+        self.state: list[ShapeDtypeStruct] = self.init.result
+        for _ in range(_TYPE_CHANGES):
+            self.step = trace(step, self.state, ShapeDtypeStruct((), jnp.int32), point)
+            before, self.state = self.state, self.step.result[0]
+            if before == self.state:
+                break
+        else:
+            raise TypeError(f"step keeps changing the state's types: {before} to {self.state}.")
+        self.observe = trace(observe, self.state, point)
+        self.position = trace(position, self.state)
+        if repeated := self.step.result[1].keys() & self.observe.result.keys():
+            raise ValueError(f"The observable {repeated.pop()!r} is defined twice.")
+        specs = self.step.result[1] | self.observe.result
+        self.observables: dict[str, ShapeDtypeStruct] = {name: specs[name] for name in self.names}
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return self.init, self.step, self.observe, self.position
+
+    @property
+    def work(self) -> int:
+        """Roughly, the number of array elements that one step computes."""
+        return _elements(self.step.jaxpr)
+
+    @property
+    def peak_bytes(self) -> int:
+        """An upper estimate of one run's memory: as if no intermediate were ever freed."""
+        width = max((spec.dtype.itemsize for spec in self.state), default=4)
+        return 2 * nbytes(self.state) + max(width, 4) * (self.work + _elements(self.observe.jaxpr))
+
+    def unpack(self, state: list[Any]) -> Any:
+        return self._structure.unflatten(
+            leaf if dtype is None else jax.random.wrap_key_data(leaf, dtype=dtype)
+            for leaf, dtype in zip(state, self._key_types, strict=True)
+        )
+
+    def _observables(self, seen: Any, source: str) -> dict[str, jax.Array]:
+        """Real arrays of 32 bits or more, since netCDF stores no others."""
+        if not isinstance(seen, Mapping) or not all(isinstance(name, str) for name in seen):
+            raise TypeError(f"{source} must give its observables as {{name: array}}; got {seen!r}.")
+        arrays = {}
+        for name, value in seen.items():
+            try:
+                array = jnp.asarray(value)
+            except (TypeError, ValueError) as error:
+                raise TypeError(f"The observable {name!r} is not an array: {error}") from error
+            if jnp.iscomplexobj(array):
+                arrays |= {f"{name}_real": array.real, f"{name}_imag": array.imag}
+            elif jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
+                arrays[name] = array.astype(jnp.float32)
+            else:
+                arrays[name] = array
+        self.names += [name for name in arrays if name not in self.names]
+        return arrays
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def raw(leaf: Any) -> jax.Array:
+    return jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def inexact_leaves(tree: Any) -> list[jax.Array]:
+    return [leaf for leaf in map(raw, jax.tree.leaves(tree)) if is_inexact(leaf)]
+
+
+def nbytes(specs: Any) -> int:
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
+
+
+def _spec(value: Any) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(value.shape, value.dtype)
+
+
+def _elements(jaxpr: core.Jaxpr) -> int:
+    outputs = (var for equation in equations(jaxpr) for var in equation.outvars)
+    return sum(math.prod(getattr(var.aval, "shape", ())) for var in outputs)
