@@ -1,0 +1,18 @@
+"""The experiment of the paper "The AMSGrad optimization method in multilayer neural networks"."""
+
+from optax_ada.study.experiment import paper_rates, paper_sweep
+from optax_ada.study.glyphs import digits
+from optax_ada.study.quadratic_map import error_map, fixed_points, multipliers
+from optax_ada.study.systems import as_printed, reconstructed, training
+
+__all__ = [
+    "as_printed",
+    "digits",
+    "error_map",
+    "fixed_points",
+    "multipliers",
+    "paper_rates",
+    "paper_sweep",
+    "reconstructed",
+    "training",
+]

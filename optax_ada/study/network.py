@@ -1,0 +1,33 @@
+"""The paper's network: sigmoid layers of 28, one output, no biases."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ada.study.glyphs import PIXELS, digits
+from optax_ada.sweeps.grid import whole_number
+from optax_ada.sweeps.system import as_jax
+
+
+class Network:
+    """One digit's data, and the initial weights."""
+
+    def __init__(self, digit: int, seed: int, hidden_layers: int):
+        self._data = digits(digit)
+        generator = np.random.RandomState(seed)
+        widths = [PIXELS] * whole_number("hidden_layers", hidden_layers, 0) + [1]
+        self.weights = [2 * generator.random_sample((PIXELS, width)) - 1 for width in widths]
+
+    def forward(self, weights: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
+        """Every layer's activations, from the inputs on, and the outputs' residuals."""
+        inputs, targets = as_jax(self._data)
+        layers = [inputs]
+        for matrix in weights:
+            layers.append(jax.nn.sigmoid(layers[-1] @ matrix))
+        return layers, layers[-1] - targets
+
+
+def observables(residuals: jax.Array, new_weights: list[jax.Array]) -> dict[str, Any]:
+    return {"error": jnp.mean(abs(residuals)), "output_weight": jnp.mean(new_weights[-1])}
