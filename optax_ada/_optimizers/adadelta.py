@@ -122,7 +122,7 @@ def _rule_and_settings(
         rho = rho_at(count)
         # At rho = 0 the new e_x would forget the old one, from which the direction is recovered.
         floored = max(rho, _LEAST_RHO) if isinstance(rho, float) else jnp.maximum(rho, _LEAST_RHO)
-        return _Shared(Decay.of(rho), Decay.of(floored), floored, eps, floored * eps)
+        return _Shared(Decay.of(rho), Decay.of(floored), floored, eps)
 
     return _AdaDelta(hyperparameters.moment_dtype(state_dtype)), settings
 
@@ -132,7 +132,7 @@ class _Shared(NamedTuple):
     e_x_decay: Decay
     rho: Any
     eps: Any
-    rho_eps: Any
+    rho_eps: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,8 +149,8 @@ class _AdaDelta:
 
     def advance(self, state: ScaleByAdaDeltaState, settings: _Shared) -> tuple[Any, _Shared, float]:
         tiny = jnp.finfo(settings.eps).tiny
-        eps, rho_eps = jnp.maximum(settings.eps, tiny), jnp.maximum(settings.rho_eps, tiny)
-        return state, settings._replace(eps=eps, rho_eps=rho_eps), 1.0
+        eps = jnp.maximum(settings.eps, 2 * tiny / settings.rho)
+        return state, settings._replace(eps=eps, rho_eps=settings.rho * eps), 1.0
 
     def step(
         self, grad: jax.Array, moments: tuple[jax.Array, ...], shared: _Shared, count: jax.Array
@@ -166,6 +166,6 @@ class _AdaDelta:
         # The published direction, solved for in terms of the new state. Reading the old e_x, or
         # sharing u with the lines above, makes XLA's CPU back end allocate full-size temporaries.
         above = e_x.astype(real) + shared.rho_eps
-        below = shared.rho * e_g.astype(real) + shared.rho_eps + shared.e_x_decay.gain * squared
+        below = shared.rho * gradient_scale + shared.e_x_decay.gain * squared
         ratio = jnp.sqrt(above) * lax.rsqrt(below)
         return expose_infinite(clipped, grad) * ratio.astype(grad.dtype), (e_g, e_x)

@@ -20,6 +20,7 @@ from optax_ada._optimizers.precision import (
     widest_real,
 )
 from optax_ada._optimizers.rounding import store, written_first
+from optax_ada._optimizers.trees import check_both_real_or_complex
 
 Convention = Literal["paper", "torch", "keras", "optax"]
 MaxScope = Literal["element", "leaf"]
@@ -171,11 +172,16 @@ class _Shared(NamedTuple):
     nu_gain: Any = None
 
 
+def log_decay(gain: jax.Array) -> jax.Array:
+    """`log(b)` from `1 - b`, finite at b = 0."""
+    return jnp.log1p(-jnp.minimum(gain, 1 - jnp.finfo(gain).epsneg))
+
+
 def _correction(mean_log: jax.Array, decay: Decay, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The new mean log decay, and 1 minus the product of the decays."""
     dtype = decay.gain.dtype
     steps, mean = count.astype(dtype), mean_log.astype(dtype)
-    mean += (jnp.log1p(-jnp.minimum(decay.gain, 1 - jnp.finfo(dtype).epsneg)) - mean) / steps
+    mean += (log_decay(decay.gain) - mean) / steps
     return mean.astype(mean_log.dtype), -jnp.expm1(steps * mean)
 
 
@@ -215,6 +221,7 @@ class _Amsgrad:
         self, grad: jax.Array, moments: tuple[jax.Array, ...], shared: _Shared, count: jax.Array
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         mu, nu, nu_max = moments
+        check_both_real_or_complex(grad, mu)
         real = shared.eps.dtype
         clipped = clip_to_squarable(grad, nu.dtype)
         mu = store(shared.b1.average(mu, expose_infinite(clipped, grad)), mu.dtype, count, 0)

@@ -12,7 +12,12 @@ import optax
 from optax_ada._optimizers import hyperparameters
 from optax_ada._optimizers.compensation import CompensatedState, compensated
 from optax_ada._optimizers.precision import is_inexact, wide, widest_real, with_precision
-from optax_ada._optimizers.trees import check_trainable, is_trained, leaves_like
+from optax_ada._optimizers.trees import (
+    check_both_real_or_complex,
+    check_trainable,
+    is_trained,
+    leaves_like,
+)
 
 
 class Rule(Protocol):
@@ -98,7 +103,7 @@ def _check_state(rule: Rule, state: Any) -> None:
     if not all(hasattr(state, name) for name in (*rule.moments, "count")):
         raise TypeError(
             "The state is not this optimizer's: make it with the same optimizer's init, or convert "
-            "one with optax_ada.state_from_optax or optax_ada.state_from_torch."
+            "one with optax_ada.from_optax or optax_ada.from_torch."
         )
 
 
@@ -141,6 +146,7 @@ def _update_tree(
         if not is_trained(grad, moments[0]):
             update = jnp.zeros_like(moments[0] if param is None else param)
         else:
+            check_both_real_or_complex(grad, param)
             own = (descent, param) if decayed and decayed[index] else (without_decay, None)
             update, moments = _update_leaf(rule, shared, state.count, grad, moments, *own)
         updates.append(update)

@@ -65,3 +65,11 @@ def _refuse_shape(name: str, leaf: Any, expected: tuple[int, ...]) -> None:
 def is_trained(grad: Any, moment: jax.Array) -> bool:
     """False for an integer parameter, and for a gradient that is None or float0."""
     return grad is not None and grad.dtype != jax.dtypes.float0 and is_inexact(moment.dtype)
+
+
+def check_both_real_or_complex(grad: jax.Array, weight: Any) -> None:
+    if weight is not None and (grad.dtype.kind == "c") != (weight.dtype.kind == "c"):
+        raise TypeError(
+            f"A {grad.dtype} gradient does not fit a {weight.dtype} weight of shape {grad.shape}: "
+            "both must be real, or both complex."
+        )

@@ -75,7 +75,9 @@ def as_printed(*, digit: int = 0, seed: int = 1) -> sweeps.System:
         deltas = [residuals * layers[-1] * (1 - layers[-1])]
         for layer, matrix in zip(layers[-2:0:-1], weights[:0:-1], strict=True):
             deltas.insert(0, deltas[0] @ matrix.T * layer * (1 - layer))
-        hidden, moments = rule(b1 ** (t.astype(residuals.dtype) + 1), b2).update(deltas[:-1], moments)
+        hidden, moments = rule(b1 ** (t.astype(residuals.dtype) + 1), b2).update(
+            deltas[:-1], moments
+        )
         weights = _descend(weights, layers, [*hidden, deltas[-1]], learning_rate)
         return (weights, moments), observables(residuals, weights)
 

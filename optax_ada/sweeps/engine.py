@@ -40,7 +40,7 @@ def cached(system: System, key: Any, make: Any) -> Any:
     return entries[key]
 
 
-def _traced(system: System, grid: Grid) -> TracedSystem:
+def traced(system: System, grid: Grid) -> TracedSystem:
     """Checks the grid against the system, and traces it unless that is already done."""
     if not isinstance(system, System):
         raise TypeError(
@@ -69,7 +69,7 @@ class Job:
         self, system: System, grid: Grid, schedule: Schedule, summarize: results.Summary | None
     ):
         self.system, self.grid, self.schedule, self._summarize = system, grid, schedule, summarize
-        self.traced = _traced(system, grid)
+        self.traced = traced(system, grid)
         results.check_names(self.traced.observables, grid)
         self.device = planning.local_devices()[0]
         self._specs = results.record_specs(self.traced.observables, schedule)

@@ -39,7 +39,9 @@ def attach_folder(job: Job, folder: ResumeFolder) -> None:
     """Makes `job` continue from `folder` with the plan stored there, if it is the same sweep."""
     wanted = manifest(job)
     stored = folder.open(wanted)
-    differing = [key for key, value in wanted["request"].items() if stored["request"].get(key) != value]
+    differing = [
+        key for key, value in wanted["request"].items() if stored["request"].get(key) != value
+    ]
     job.plan = dataclasses.replace(job.plan, chunk=stored["chunk"], depth=stored["depth"])
     if not differing and stored["system"] != wanted["system"]:
         # Other versions trace the same system into another program, so only its results can tell.
@@ -85,13 +87,19 @@ def _parts(function: Function) -> list[Any]:
     """The function's program as text, which includes inner constants, and the arrays it uses."""
     avals = [var.aval for var in function.jaxpr.invars]
     text = (
-        jax.jit(lambda consts, args: core.jaxpr_as_fun(core.ClosedJaxpr(function.jaxpr, consts))(*args))
+        jax.jit(
+            lambda consts, args: core.jaxpr_as_fun(core.ClosedJaxpr(function.jaxpr, consts))(*args)
+        )
         .lower(function.consts, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])  # type: ignore[attr-defined]
         .as_text()
     )
     # Functions' names do not change what they compute.
     names: dict[str, str] = {}
-    text = re.sub(r"(?<=call )@\S+(?=\()|(?<=private )@\S+(?=\()", lambda m: names.setdefault(m[0], f"@{len(names)}"), text)
+    text = re.sub(
+        r"(?<=call )@\S+(?=\()|(?<=private )@\S+(?=\()",
+        lambda m: names.setdefault(m[0], f"@{len(names)}"),
+        text,
+    )
     return [np.frombuffer(text.encode(), np.uint8), *map(raw, function.consts)]
 
 

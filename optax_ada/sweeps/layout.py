@@ -93,7 +93,9 @@ def _rearranged(equation: core.JaxprEqn, inputs: list[_Value]) -> list[_Value] |
     if name == "dot_general" and all(len(value.shape) == 2 for value in inputs):
         contracted, batched = params["dimension_numbers"]
         if len(contracted[0]) == 1 and not batched[0]:
-            factors = [(value.shaped, axis) for value, (axis,) in zip(inputs, contracted, strict=True)]
+            factors = [
+                (value.shaped, axis) for value, (axis,) in zip(inputs, contracted, strict=True)
+            ]
             product = _Value.of(_product(equation, *factors))
             product.transposed = lambda: _product(equation, *reversed(factors))
             return [product]

@@ -1,5 +1,7 @@
 """Training a model, as a system."""
 
+import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -27,6 +29,14 @@ class TrainingState(NamedTuple):
     params: Any
     opt_state: optax.OptState
     model_state: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TrainingSystem(System):
+    """A system that minimizes `full_loss(params, model_state)` with `optimizer(**point)`."""
+
+    full_loss: Callable[[Any, Any], jax.Array]
+    optimizer: Callable[..., optax.GradientTransformation]
 
 
 def training(
@@ -69,6 +79,7 @@ def training(
             "optimizer must be a function of the grid's values, such as optax_ada.amsgrad or "
             f"lambda learning_rate: optax.chain(...); got a {type(optimizer).__name__}."
         )
+    data = _snapshot(_examples(data))
     batch_at = _batches(data, batch_size)
     seeded = _is_function(params) or _is_function(model_state) or batch_size is not None
     params_from = _of_key(params, _trainable)
@@ -81,6 +92,12 @@ def training(
             raise TypeError(f"The grid's seed must hold integers; got {jnp.result_type(seed)}.")
         return seed, optimizer(**point)
 
+    def evaluate(batch: tuple[Any, ...], carried: Any, weights: Any) -> tuple[Any, Any]:
+        return _loss_and_state(loss_fn(weights, *batch, *[carried] * stateful), stateful)
+
+    def full_loss(weights: Any, carried: Any) -> jax.Array:
+        return evaluate(_batches(data, None)(0, 0), carried, weights)[0]
+
     def init(**point: Any) -> TrainingState:
         seed, tx = split(point)
         weights = params_from(seed)
@@ -88,11 +105,7 @@ def training(
 
     def step(state: TrainingState, t: jax.Array, /, **point: Any) -> tuple[TrainingState, Any]:
         seed, tx = split(point)
-        arguments = batch_at(t, seed) + (state.model_state,) * stateful
-
-        def objective(weights: Any) -> tuple[Any, Any]:
-            return _loss_and_state(loss_fn(weights, *arguments), stateful)
-
+        objective = functools.partial(evaluate, batch_at(t, seed), state.model_state)
         (loss, carried), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
         # JAX's gradient of a complex weight is the conjugate of the direction of ascent.
         grads = jax.tree.map(jnp.conj, grads)
@@ -113,13 +126,15 @@ def training(
             return observe(*arguments)
         return {name: function(*arguments) for name, function in (observe or {}).items()}
 
-    return System(
+    return TrainingSystem(
         init,
         step,
+        full_loss=full_loss,
+        optimizer=lambda **point: split(point)[1],
         observe=None if observe is None else observe_state,
         position=lambda state: state.params,
         check=lambda **point: split(point),
-        noisy=batch_size is not None and batch_size < _rows(_examples(data)),
+        noisy=batch_size is not None and batch_size < _rows(data),
         description=f"training of {name_of(loss_fn)} by {name_of(optimizer)}"
         + ("" if batch_size is None else f" in batches of {batch_size}"),
     )
@@ -194,7 +209,6 @@ def _batches(data: Any, batch_size: int | None) -> Callable[[Any, Any], tuple[An
         if batch_size is not None:
             raise ValueError("batch_size needs data to draw batches from.")
         return lambda t, seed: ()
-    data = _snapshot(_examples(data))
     if batch_size is None:
         return lambda t, seed: (as_jax(data),)
     size = _rows(data)

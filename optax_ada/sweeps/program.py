@@ -74,7 +74,9 @@ class Program:
         shape (runs, chunk).
         """
         _, runs, start, stop = segment
-        padded = {name: np.resize(axis, (self.most_runs, self.chunk)) for name, axis in points.items()}
+        padded = {
+            name: np.resize(axis, (self.most_runs, self.chunk)) for name, axis in points.items()
+        }
         counts = np.array([runs, start, stop, *dataclasses.astuple(schedule)], np.int32)
         lanes, buffers, diverged_at = self._compiled(consts, lanes, padded, counts)
         each = schedule.records_before(stop) - schedule.records_before(start)
@@ -104,7 +106,9 @@ class Program:
                 diverged_at = _mark(diverged_at, state, t + 1)
             # An unrecorded step writes too, into the slot that the next recorded one overwrites.
             buffers = [
-                lax.dynamic_update_index_in_dim(buffer, value, slot, 0, allow_negative_indices=False)
+                lax.dynamic_update_index_in_dim(
+                    buffer, value, slot, 0, allow_negative_indices=False
+                )
                 for buffer, value in zip(buffers, seen + extras, strict=True)
             ]
             return Lanes(state, diverged_at), buffers, slot + recorded.astype(jnp.int32)
@@ -113,7 +117,10 @@ class Program:
             (state, diverged_at), buffers, slot, outcomes = carry
             point = [axis[run] for axis in jax.tree.leaves(points)]
             afresh = (start == 0) & ((warm == 0) | (diverged_at != NEVER))
-            state = self._restarted(afresh, init([], [], point), state)
+            state = [
+                lax.select(lax.broadcast_in_dim(afresh, old.shape, (0,)), new, old)
+                for new, old in zip(init([], [], point), state, strict=True)
+            ]
             lanes = Lanes(state, jnp.where(start == 0, NEVER, diverged_at))
             (state, diverged_at), buffers, slot = lax.fori_loop(
                 start, stop, functools.partial(one_step, point), (lanes, buffers, slot)
@@ -152,16 +159,6 @@ class Program:
         blanks = [jnp.zeros((self.chunk, *_flat_shape(spec)), spec.dtype) for spec in specs]
         return lax.cond(recorded, observe, lambda: blanks) if specs else []
 
-    def _restarted(self, afresh: jax.Array, initial: list[Any], state: list[Any]) -> list[Any]:
-        def choose(new: jax.Array, old: jax.Array, first: Any, later: Any) -> jax.Array:
-            if first.shape != later.shape:
-                spread = jax.vmap(lambda x: jnp.broadcast_to(x.reshape(first.shape), later.shape))
-                new = spread(new).reshape(old.shape)
-            chosen = lax.broadcast_in_dim(afresh, old.shape, (0,))
-            return lax.select(chosen, new.astype(old.dtype), old)
-
-        return list(map(choose, initial, state, self.system.init.result, self.system.state))
-
 
 def _flat_shape(spec: Any) -> tuple[int, ...]:
     return (math.prod(spec.shape),) if spec.shape else ()
@@ -170,5 +167,7 @@ def _flat_shape(spec: Any) -> tuple[int, ...]:
 def _mark(diverged_at: jax.Array, arrays: list[jax.Array], t: jax.Array) -> jax.Array:
     """Sets `diverged_at` to `t` in lanes where an array is, for the first time, not finite."""
     finite = [jnp.isfinite(array) for array in arrays if is_inexact(array)]
-    healthy = functools.reduce(jnp.logical_and, [x.all(1) if x.ndim > 1 else x for x in finite], True)
+    healthy = functools.reduce(
+        jnp.logical_and, [x.all(1) if x.ndim > 1 else x for x in finite], True
+    )
     return jnp.where((diverged_at == NEVER) & ~jnp.asarray(healthy), t, diverged_at)

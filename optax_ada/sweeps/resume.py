@@ -64,7 +64,9 @@ class ResumeFolder:
 
     def save(self, task: int, checkpoint: Checkpoint) -> None:
         arrays: dict[str, Any] = {"stamp": f"{self._stamp}-{task}", "clock": checkpoint.clock}
-        arrays |= {f"rows-{i}": checkpoint.rows[name] for i, name in enumerate(sorted(checkpoint.rows))}
+        arrays |= {
+            f"rows-{i}": checkpoint.rows[name] for i, name in enumerate(sorted(checkpoint.rows))
+        }
         if checkpoint.lanes is not None:
             # As bytes, since NumPy's files cannot name bfloat16.
             for index, leaf in enumerate(_leaves(checkpoint.lanes)):

@@ -56,7 +56,9 @@ class TracedSystem:
                 raise TypeError("A system's step must return (state, {name: array}).")
             leaves, structure = jax.tree.flatten(result[0])
             if structure != self._structure:
-                raise TypeError(f"step returned the state {structure}; init gave {self._structure}.")
+                raise TypeError(
+                    f"step returned the state {structure}; init gave {self._structure}."
+                )
             return [raw(leaf) for leaf in leaves], self._observables(result[1], "step")
 
         def observe(state: Any, point: Any) -> Any:
@@ -78,6 +80,8 @@ class TracedSystem:
                 break
         else:
             raise TypeError(f"step keeps changing the state's types: {before} to {self.state}.")
+        if self.init.result != self.state:
+            self.init = trace(lambda point: self._cast(init(point)), point)
         self.observe = trace(observe, self.state, point)
         self.position = trace(position, self.state)
         if repeated := self.step.result[1].keys() & self.observe.result.keys():
@@ -99,6 +103,18 @@ class TracedSystem:
         """An upper estimate of one run's memory: as if no intermediate were ever freed."""
         width = max((spec.dtype.itemsize for spec in self.state), default=4)
         return 2 * nbytes(self.state) + max(width, 4) * (self.work + _elements(self.observe.jaxpr))
+
+    @property
+    def has_key(self) -> bool:
+        return any(dtype is not None for dtype in self._key_types)
+
+    def typed(self, initial: Any) -> Any:
+        """An initial state in the shapes and types that the steps give it."""
+        return self.unpack(self._cast(list(map(raw, jax.tree.leaves(initial)))))
+
+    def _cast(self, state: list[jax.Array]) -> list[jax.Array]:
+        pairs = zip(state, self.state, strict=True)
+        return [jnp.broadcast_to(leaf, spec.shape).astype(spec.dtype) for leaf, spec in pairs]
 
     def unpack(self, state: list[Any]) -> Any:
         return self._structure.unflatten(

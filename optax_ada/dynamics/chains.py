@@ -1,0 +1,86 @@
+"""What does a warm-started chain of short runs do, from one rate to the next?"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import ndimage
+
+from optax_ada.dynamics import periods, tangents
+from optax_ada.sweeps.grid import Grid, Schedule, whole_number
+from optax_ada.sweeps.results import Arrays
+from optax_ada.sweeps.system import System
+
+# The least growth of a perturbation, in e-folds over a window, that counts as chaos.
+_GROWTH = 2.0
+
+
+def diagnose_chain(
+    system: System,
+    grid: Mapping[str, Any],
+    *,
+    steps: int,
+    observable: str,
+    tolerance: float,
+    window: int = 20,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Regimes along the last axis of a warm-started sweep whose runs are too short to judge alone.
+
+    Each run counts as one sample: the midrange of `observable` over its steps. It fails where
+    the grid is so coarse that this drifts by `tolerance` from one run to the next.
+
+    Args:
+        system: As for `sweeps.sweep`, and so are `grid`, `steps` and `progress`.
+        observable: A scalar observable of the step.
+        tolerance: How close two samples must be to count as equal.
+        window: The neighbouring runs on which each is judged.
+
+    Returns:
+        For each run: the sample, under the observable's name; its `period`, in runs; `lyapunov`,
+        per step, over the window; `diverged_at`; and `regime`. That is "settled" or "periodic" by
+        the period, or without one "chaotic" if a perturbation grows, and else "undetermined".
+
+    Example:
+        >>> import numpy as np
+        >>> from optax_ada import dynamics, sweeps
+        >>> logistic = sweeps.iterated_map(lambda x, r: r * x * (1 - x), 0.3)
+        >>> report = dynamics.diagnose_chain(
+        ...     logistic, {"r": np.linspace(2.5, 3.9, 5000)}, steps=1, observable="x",
+        ...     tolerance=1e-3, progress=False,
+        ... )
+        >>> report["regime"].sel(r=[2.7, 3.3, 3.88], method="nearest").values.tolist()
+        ['settled', 'periodic', 'chaotic']
+    """
+    asked = Grid(grid)
+    axis, window = list(asked.coords)[-1], whole_number("window", window, 2, asked.shape[-1])
+
+    def summarize(records: Arrays) -> Arrays:
+        if observable not in records:
+            names = [name for name in records if not name.startswith(("_", "diverged_at"))]
+            raise ValueError(f"observable must be one of {names}; got {observable!r}.")
+        values = records[observable]
+        with np.errstate(all="ignore"):
+            return {
+                observable: values.min(1) / 2 + values.max(1) / 2,
+                "lyapunov": records["_growth"].mean(1, dtype=float),
+                "diverged_at": records["diverged_at"],
+            }
+
+    schedule = Schedule.checked(steps, 0, 1, warm_start=True)
+    report = tangents.run(system, grid, schedule, summarize, progress, chain=True)
+    period = periods.period(report[observable], axis, tolerance=tolerance, window=window).values
+    exponent = ndimage.uniform_filter1d(report["lyapunov"].values, window)
+    diverged = report["diverged_at"].values >= 0
+    regime = np.select(
+        [diverged, period == 1, period > 1, exponent * window * schedule.steps > _GROWTH],
+        ["diverged", "settled", "periodic", "chaotic"],
+        "undetermined",
+    )
+    dims = report["lyapunov"].dims
+    return report.assign(
+        regime=(dims, regime.astype(object)),
+        period=(dims, np.where(diverged, 0, period)),
+        lyapunov=(dims, np.where(diverged, np.nan, exponent)),
+    )

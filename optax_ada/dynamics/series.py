@@ -1,0 +1,54 @@
+"""Applies a method for rows of samples to a labelled array."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+_BLOCK_SAMPLES = 2**22
+
+
+def checked(values: Any, dim: str) -> xr.DataArray:
+    """A DataArray with `dim` last. The last axis of a plain array is taken to be `dim`."""
+    if isinstance(values, xr.Dataset):
+        raise TypeError(f"Pick one variable of the dataset: {', '.join(map(str, values))}.")
+    if not isinstance(values, xr.DataArray):
+        array = np.atleast_1d(np.asarray(values))
+        values = xr.DataArray(array, dims=[*(f"dim_{i}" for i in range(array.ndim - 1)), dim])
+    if dim not in values.dims:
+        raise ValueError(f"There is no dimension {dim!r}, only {values.dims}.")
+    if values.sizes[dim] < 4:
+        raise ValueError(f"Need at least 4 samples along {dim!r}; got {values.sizes[dim]}.")
+    return values.transpose(..., dim)
+
+
+def stride(values: xr.DataArray, dim: str) -> int:
+    """Steps from one sample to the next; 1 along any other dimension."""
+    return int(values[dim][1] - values[dim][0]) if dim == "step" else 1
+
+
+def by_rows(
+    method: Callable[[np.ndarray], dict[str, np.ndarray]], values: xr.DataArray
+) -> dict[str, np.ndarray]:
+    """Calls `method` on blocks of rows, to bound its memory, and restores the leading axes."""
+    rows = values.values.reshape(-1, values.shape[-1])
+    height = max(1, _BLOCK_SAMPLES // rows.shape[1])
+    with np.errstate(all="ignore"):
+        blocks = [method(rows[top : top + height]) for top in range(0, len(rows), height)]
+    return {
+        name: np.concatenate([block[name] for block in blocks]).reshape(
+            values.shape[:-1] + first.shape[1:]
+        )
+        for name, first in blocks[0].items()
+    }
+
+
+def relative_tolerance(dtype: Any) -> float:
+    """How far apart two values of one cycle may be: 6e-6 in float32, 2e-12 in float64."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return 0.0
+    info = jnp.finfo(dtype)
+    # In 16 bits, a margin would swallow real motion.
+    return float(info.eps) ** (0.75 if info.bits >= 32 else 1)

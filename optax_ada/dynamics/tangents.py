@@ -1,0 +1,169 @@
+"""A system that also carries a perturbation, and reports how it and the state move."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from optax_ada.sweeps import engine
+from optax_ada.sweeps.grid import Grid, Schedule
+from optax_ada.sweeps.results import Summary
+from optax_ada.sweeps.running import summarized
+from optax_ada.sweeps.system import System
+from optax_ada.sweeps.tracing import inexact_leaves, is_inexact, is_key
+
+PROJECTIONS = 2
+FIT_OBSERVABLES = ("error", "loss")
+# Steps of the transient in which a new tangent turns towards the fastest direction.
+_ALIGNMENT_STEPS = 200
+# What a tangent that is never seeded afresh gets of its seed in each step.
+_CHAIN_RENEWAL = 1e-4
+
+
+class Perturbed(NamedTuple):
+    inner: Any
+    tangent: list[jax.Array]
+    length: jax.Array
+    motion: jax.Array
+    # The size of the position and the fit at the first step, which the transient would hide.
+    origin: jax.Array
+
+
+def run(
+    system: System, grid: Any, schedule: Schedule, summarize: Summary, progress: bool, chain: bool
+) -> xr.Dataset:
+    """Sweeps `system` with a tangent. Along a `chain`, one tangent passes through all the runs.
+
+    `summarize` gets the system's scalar observables, and for each step:
+    `_growth`: the log of the tangent's growth;
+    `_motion`: random projections of the position's last change;
+    `_scales`: the position's norm, its norm at the first step, and the fit at the first step.
+    """
+    asked = Grid(grid)
+    traced = engine.traced(system, asked)
+    wrapped = engine.cached(system, (run, traced), lambda: _with_tangent(system, traced))
+    # As axes, these need no new compile when they change.
+    seed_at = -1 if chain else max(schedule.transient - _ALIGNMENT_STEPS, 0)
+    settings = {"_seed_at": [seed_at], "_renewal": [_CHAIN_RENEWAL if chain else 0.0]}
+    result = summarized(wrapped, Grid(settings | asked.coords), schedule, summarize, progress)
+    return result.squeeze(list(settings), drop=True)
+
+
+def floats_of(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+    """The leaves that can take a tangent, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def rebuild(floats: list[jax.Array]) -> Any:
+        new = iter(floats)
+        return structure.unflatten(next(new) if is_inexact(leaf) else leaf for leaf in leaves)
+
+    return list(filter(is_inexact, leaves)), rebuild
+
+
+def random_like(arrays: list[jax.Array], seed: int) -> list[jax.Array]:
+    """Fixed normal draws, as constants that all runs share."""
+    generator = np.random.RandomState(seed)
+    draws = [generator.standard_normal((2, *array.shape)) for array in arrays]
+    return [
+        jnp.asarray(draw[0] + 1j * draw[1] if jnp.iscomplexobj(array) else draw[0], array.dtype)
+        for draw, array in zip(draws, arrays, strict=True)
+    ]
+
+
+def inner_product(left: list[jax.Array], right: list[jax.Array], dtype: Any) -> jax.Array:
+    def term(a: jax.Array, b: jax.Array) -> jax.Array:
+        if jnp.iscomplexobj(a):
+            return term(a.real, b.real) + term(a.imag, b.imag)
+        return jnp.sum(a.astype(dtype) * b.astype(dtype))
+
+    return sum(map(term, left, right), jnp.zeros((), dtype))
+
+
+def finite_or_zero(array: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def _with_tangent(system: System, traced: Any) -> System:
+    inner_init, inner_step = system.init, system.step
+    position = system.position or (lambda state: state)
+    real = jnp.result_type(float)
+    info = jnp.finfo(real)
+
+    def where(state: Any) -> list[jax.Array]:
+        return inexact_leaves(position(state))
+
+    def init(_seed_at: Any, _renewal: Any, **point: Any) -> Perturbed:
+        state = traced.typed(inner_init(**point))
+        if not where(state):
+            raise TypeError("The system's state has no floating-point arrays, so no exponent.")
+        tangent = [jnp.zeros_like(leaf) for leaf in floats_of(state)[0]]
+        motion, origin = jnp.zeros(PROJECTIONS, real), jnp.full(2, jnp.nan, real)
+        return Perturbed(state, tangent, jnp.zeros((), real), motion, origin)
+
+    def step(state: Perturbed, t: jax.Array, /, _seed_at: Any, _renewal: Any, **point: Any) -> Any:
+        floats, rebuild = floats_of(state.inner)
+        before = where(state.inner)
+
+        def advance(floats: list[jax.Array]) -> Any:
+            new, seen = inner_step(rebuild(floats), t, **point)
+            new = jax.tree.map(lambda leaf: leaf if is_key(leaf) else jnp.asarray(leaf), new)
+            return floats_of(new)[0], (new, seen)
+
+        tangent = _renewed(state, floats, before, t == _seed_at, _renewal + info.eps)
+        _, tangent, (new, seen) = jax.jvp(advance, (floats,), (tangent,), has_aux=True)
+        # A root of 0, as Adam takes for a weight with no gradient, has a NaN derivative.
+        tangent = list(map(finite_or_zero, tangent))
+        length = jnp.sqrt(inner_product(tangent, tangent, real))
+        change = [after - start for after, start in zip(where(new), before, strict=True)]
+        motion = [inner_product(change, random_like(change, i), real) for i in range(PROJECTIONS)]
+
+        seen = {
+            name: jnp.asarray(value)
+            for name, value in seen.items()
+            if name in traced.observables and not traced.observables[name].shape
+        }
+        fit = next((seen[name].astype(real) for name in FIT_OBSERVABLES if name in seen), 0.0)
+        norm = jnp.sqrt(jnp.minimum(inner_product(before, before, real), info.max))
+        origin = jnp.where(jnp.isnan(state.origin), jnp.array([norm, fit], real), state.origin)
+        seen |= {
+            "_growth": jnp.log(jnp.clip(length, jnp.sqrt(info.tiny), jnp.sqrt(info.max))),
+            "_motion": state.motion,
+            "_scales": jnp.concatenate([norm[None], origin]),
+        }
+        return Perturbed(new, tangent, length, jnp.stack(motion), origin), seen
+
+    return System(
+        init,
+        step,
+        position=lambda state: where(state.inner),
+        check=lambda **point: None,
+        description=system.description,
+    )
+
+
+def _renewed(
+    state: Perturbed, floats: list[jax.Array], position: list[jax.Array], afresh: Any, share: Any
+) -> list[jax.Array]:
+    """The tangent at length 1, with a `share` of its seed added; or `afresh`, the seed alone.
+
+    Without the share, a stable stretch would round away the part that grows later.
+    """
+    # A unit change of a tiny second moment would swamp the exponent, so only the position is hit.
+    hit = [any(leaf is moved for moved in position) for leaf in floats]
+    hit = hit if any(hit) else [True] * len(floats)
+    with jax.ensure_compile_time_eval():
+        seeds = random_like(floats, PROJECTIONS)
+        chosen = [seed for seed, is_hit in zip(seeds, hit, strict=True) if is_hit]
+        seed_length = float(inner_product(chosen, chosen, state.length.dtype)) ** 0.5
+    afresh |= ~jnp.isfinite(state.length) | (state.length == 0)
+    keep = jnp.where(afresh, 0, 1 / state.length)
+    share = jnp.where(afresh, 1, share) / seed_length
+    return [
+        keep.astype(old.dtype) * old + share.astype(old.dtype) * seed
+        if is_hit
+        else keep.astype(old.dtype) * old
+        for old, seed, is_hit in zip(state.tangent, seeds, hit, strict=True)
+    ]
