@@ -23,7 +23,6 @@ _REGIME_COLOURS = {
 }
 _LINE, _MARK = "#0072B2", "#D55E00"
 _INK = colors.LinearSegmentedColormap.from_list("ink", ["#9DB8D2", "#04121F"])
-_COLUMNS, _ROWS = 900, 450
 _SPECTRUM_DECADES = 10
 
 
@@ -60,13 +59,18 @@ def bifurcation(
     grid, points = values[axis].values, values.values.reshape(values.sizes[axis], -1)
     ax = _axes(ax, axis, grid, values.name)
     low, high, log = _value_range(points, ylim)
-    y_edges = (np.geomspace if log else np.linspace)(low, high, _ROWS + 1)
-    x_edges, column = _columns(grid)
+    rows = max(int(ax.bbox.height), 50)
+    y_edges = (np.geomspace if log else np.linspace)(low, high, rows + 1)
+    x_edges, column = _columns(grid, ax.bbox.width)
     with np.errstate(all="ignore"):
         height = np.log(points / low) / np.log(high / low) if log else (points - low) / (high - low)
     inside = (height >= 0) & (height < 1)
-    cells = (height[inside] * _ROWS).astype(int) * (len(x_edges) - 1) + column[inside.nonzero()[0]]
-    counts = np.bincount(cells, minlength=_ROWS * (len(x_edges) - 1)).reshape(_ROWS, -1)
+    cells = column[inside.nonzero()[0]] * rows + (height[inside] * rows).astype(int).clip(
+        0, rows - 1
+    )
+    counts = np.bincount(cells, minlength=rows * (len(x_edges) - 1)).reshape(-1, rows).T
+    # Two cells thick, since a line thinner than a pixel can vanish.
+    counts[1:] = np.maximum(counts[1:], counts[:-1])
     # Each column has its own scale, or a fixed point would leave chaos too faint to see.
     shade = np.ma.masked_equal(counts, 0) / np.maximum(counts.max(0), 1)
     norm = colors.PowerNorm(0.5, 0, 1)
@@ -196,8 +200,8 @@ def spectrogram(found: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     power = _sorted(power, axis).transpose("frequency", axis, ...)
     grid, image = power[axis].values, power.values.reshape(power.shape[:2])
     ax = _axes(ax, axis, grid, _frequency_label(found))
-    x_edges, column = _columns(grid)
-    y_edges, row = _columns(power["frequency"].values, _ROWS // 3)
+    x_edges, column = _columns(grid, ax.bbox.width * 0.7)
+    y_edges, row = _columns(power["frequency"].values, ax.bbox.height / 2)
     # The maximum keeps a line that is thinner than a pixel.
     for along, cell in enumerate((row, column)):
         image = np.fmax.reduceat(image, np.searchsorted(cell, np.arange(cell[-1] + 1)), along)
@@ -306,9 +310,9 @@ def _edges(grid: np.ndarray) -> np.ndarray:
     return np.exp(edges) if log else edges
 
 
-def _columns(grid: np.ndarray, most: int = _COLUMNS) -> tuple[np.ndarray, np.ndarray]:
+def _columns(grid: np.ndarray, most: float) -> tuple[np.ndarray, np.ndarray]:
     """Groups values into equally full columns. Returns their borders, and each value's column."""
-    width = -(-len(grid) // most)
+    width = int(np.ceil(len(grid) / most))
     edges = _edges(grid)
     return np.append(edges[:-1:width], edges[-1]), np.arange(len(grid)) // width
 

@@ -34,13 +34,15 @@ def diagnose_chain(
     Args:
         system: As for `sweeps.sweep`, and so are `grid`, `steps` and `progress`.
         observable: A scalar observable of the step.
-        tolerance: How close two samples must be to count as equal.
+        tolerance: How close two samples must be to count as equal. Where that shows no period
+            and no perturbation grows, twice as much is allowed.
         window: The neighbouring runs on which each is judged.
 
     Returns:
         For each run: the sample, under the observable's name; its `period`, in runs; `lyapunov`,
         per step, over the window; `diverged_at`; and `regime`. That is "settled" or "periodic" by
-        the period, or without one "chaotic" if a perturbation grows, and else "undetermined".
+        the period; without one, "drifting" if the samples only rise or fall, "chaotic" if a
+        perturbation grows, and else "undetermined". The exponent can be high by 1e-4.
 
     Example:
         >>> import numpy as np
@@ -61,23 +63,33 @@ def diagnose_chain(
             names = [name for name in records if not name.startswith(("_", "diverged_at"))]
             raise ValueError(f"observable must be one of {names}; got {observable!r}.")
         values = records[observable]
-        with np.errstate(all="ignore"):
-            return {
-                observable: values.min(1) / 2 + values.max(1) / 2,
-                "lyapunov": records["_growth"].mean(1, dtype=float),
-                "diverged_at": records["diverged_at"],
-            }
+        return {
+            observable: values.min(1) / 2 + values.max(1) / 2,
+            "lyapunov": records["_growth"].mean(1, dtype=float),
+            "diverged_at": records["diverged_at"],
+        }
 
     schedule = Schedule.checked(steps, 0, 1, warm_start=True)
     report = tangents.run(system, grid, schedule, summarize, progress, chain=True)
-    period = periods.period(report[observable], axis, tolerance=tolerance, window=window).values
-    exponent = ndimage.uniform_filter1d(report["lyapunov"].values, window)
-    diverged = report["diverged_at"].values >= 0
-    regime = np.select(
-        [diverged, period == 1, period > 1, exponent * window * schedule.steps > _GROWTH],
-        ["diverged", "settled", "periodic", "chaotic"],
-        "undetermined",
+    period, loose_period = (
+        periods.period(report[observable], axis, tolerance=allowed, window=window).values
+        for allowed in (tolerance, 2 * tolerance)
     )
+    exponent = ndimage.uniform_filter1d(report["lyapunov"].values, window)
+    grows = exponent * window * schedule.steps > _GROWTH
+    # Just after a doubling the branches part quickly.
+    period = np.where((period == 0) & ~grows, loose_period, period)
+    diverged = report["diverged_at"].values >= 0
+    rises = np.diff(report[observable].values, append=np.nan)
+    one_way = [~ndimage.maximum_filter1d(turned, window) for turned in (rises < 0, rises > 0)]
+    conditions = {
+        "diverged": diverged,
+        "settled": period == 1,
+        "periodic": period > 1,
+        "drifting": one_way[0] | one_way[1],
+        "chaotic": grows,
+    }
+    regime = np.select(list(conditions.values()), list(conditions), "undetermined")
     dims = report["lyapunov"].dims
     return report.assign(
         regime=(dims, regime.astype(object)),

@@ -52,14 +52,11 @@ def diagnose(
     traced = engine.traced(system, Grid(grid))
     types = [spec.dtype for spec in traced.position.result] or [np.dtype(np.float32)]
     coarsest = max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
-    judge = regimes.Judge(
-        float(jnp.finfo(coarsest).eps),
-        series.relative_tolerance(coarsest),
-        system.noisy or traced.has_key,
-    )
+    eps, tolerance = float(jnp.finfo(coarsest).eps), series.relative_tolerance(coarsest)
+    noisy = system.noisy or traced.has_key
 
     def summarize(records: Arrays) -> Arrays:
-        return _levels(records) | judge(records)
+        return _levels(records) | regimes.classify(records, eps, tolerance, noisy)
 
     report = tangents.run(system, grid, schedule, summarize, progress, chain=False)
     verdict = report["verdict"]
@@ -71,13 +68,12 @@ def diagnose(
 
 
 def _levels(records: Arrays) -> Arrays:
-    with np.errstate(all="ignore"):
-        levels = {
-            name: exponents.block_means(values, 4)[:, -1]
-            for name, values in records.items()
-            if not name.startswith("_") and name != "diverged_at"
-        }
-        for name in tangents.FIT_OBSERVABLES:
-            if name in levels:
-                return levels | {"fit": 1 - levels[name] / records["_scales"][:, 0, 2]}
+    levels = {
+        name: exponents.block_means(values, 4)[:, -1]
+        for name, values in records.items()
+        if not name.startswith("_") and name != "diverged_at"
+    }
+    for name in tangents.FIT_OBSERVABLES:
+        if name in levels:
+            return levels | {"fit": 1 - levels[name] / records["_scales"][:, 0, 2]}
     return levels

@@ -14,7 +14,8 @@ def blocks(report: xr.Dataset, *, min_runs: int = 1) -> pd.DataFrame:
 
     Args:
         report: From `diagnose` or `diagnose_chain`.
-        min_runs: Shorter stretches are merged into the row before them.
+        min_runs: Shorter stretches that follow each other become one row of regime "mixed". What
+            is then still shorter joins the row before it.
 
     Returns:
         Columns `start` and `stop` (the first and last value of the axis), `regime`, `period`,
@@ -43,12 +44,16 @@ def blocks(report: xr.Dataset, *, min_runs: int = 1) -> pd.DataFrame:
     labels = zip(report["regime"].values, report["period"].values, strict=True)
     least = whole_number("min_runs", min_runs, 1)
     rows: list[tuple[tuple[str, int], int]] = []
-    for label, run in itertools.groupby(labels):
-        count = len(list(run))
-        if rows and (count < least or label == rows[-1][0]):
-            rows[-1] = rows[-1][0], rows[-1][1] + count
-        else:
-            rows.append((label, count))
+    stretches = [(label, len(list(run))) for label, run in itertools.groupby(labels)]
+    for short, group in itertools.groupby(stretches, lambda stretch: stretch[1] < least):
+        members = list(group)
+        if short and len(members) > 1:
+            members = [(("mixed", 0), sum(count for _, count in members))]
+        for label, count in members:
+            if rows and (count < least or label == rows[-1][0]):
+                rows[-1] = rows[-1][0], rows[-1][1] + count
+            else:
+                rows.append((label, count))
     counts = np.array([count for _, count in rows])
     stops, values = counts.cumsum(), report[axis].values
     table = pd.DataFrame([label for label, _ in rows], columns=["regime", "period"])

@@ -20,18 +20,20 @@ class Suggestion:
         rate: The rate to use: one of the grid's.
         reason: Why, in a sentence or two.
         score: The metric's final value at that rate, averaged over seeds.
+        best_rate: The rate with the lowest smoothed metric, however near the edge.
         unstable_from: The lowest rate above the best at which some seed fails, or None.
         at_grid_end: Whether the best rate is the grid's first or last, so a better may lie beyond.
 
     Example:
         >>> from optax_ada import dynamics
-        >>> float(dynamics.Suggestion(0.01, "It is the best.", 0.1, None, False))
+        >>> float(dynamics.Suggestion(0.01, "It is the best.", 0.1, 0.01, None, False))
         0.01
     """
 
     rate: float
     reason: str
     score: float
+    best_rate: float
     unstable_from: float | None
     at_grid_end: bool
 
@@ -97,7 +99,12 @@ def suggest_learning_rate(
         warnings.warn(message, stacklevel=2)
         reason += f" {message}"
     return Suggestion(
-        float(rates[chosen]), reason, float(scores[chosen]), edge, low_end or high_end
+        float(rates[chosen]),
+        reason,
+        float(scores[chosen]),
+        float(rates[best]),
+        edge,
+        low_end or high_end,
     )
 
 

@@ -48,7 +48,9 @@ def run(
     # As axes, these need no new compile when they change.
     seed_at = -1 if chain else max(schedule.transient - _ALIGNMENT_STEPS, 0)
     settings = {"_seed_at": [seed_at], "_renewal": [_CHAIN_RENEWAL if chain else 0.0]}
-    result = summarized(wrapped, Grid(settings | asked.coords), schedule, summarize, progress)
+    # Runs that diverged or stand still give NaN, which is no cause for a warning.
+    quiet = np.errstate(all="ignore")(summarize)
+    result = summarized(wrapped, Grid(settings | asked.coords), schedule, quiet, progress)
     return result.squeeze(list(settings), drop=True)
 
 

@@ -73,7 +73,7 @@ class Job:
         results.check_names(self.traced.observables, grid)
         self.device = planning.local_devices()[0]
         self._specs = results.record_specs(self.traced.observables, schedule)
-        chunk = planning.chunk_size(self.traced, self.device)
+        chunk = planning.chunk_size(self.traced, self.device, grid, schedule)
         if summarize:
             chunk = min(chunk, planning.power_of_two_within(_SUMMARY_BYTES // nbytes(self._specs)))
         self.plan = planning.Plan.of(grid, schedule, chunk)

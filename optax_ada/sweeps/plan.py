@@ -15,6 +15,7 @@ from optax_ada.sweeps.tracing import TracedSystem
 _CPU_WORK, _CPU_MOST_LANES = 2**20, 512
 _GPU_WORK, _GPU_MOST_LANES = 2**28, 2**17
 _GPU_MEMORY_SHARE = 0.5
+_STEPS_IN_A_COMPILE = 4096
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
 
 
@@ -32,15 +33,23 @@ def workers() -> list[jax.Device]:
     return [devices[index % len(devices)] for index in range(count)]
 
 
-def chunk_size(system: TracedSystem, device: jax.Device) -> int:
-    """The number of runs side by side: a power of two that does not depend on the grid."""
+def chunk_size(system: TracedSystem, device: jax.Device, grid: Grid, schedule: Schedule) -> int:
+    """The number of runs side by side, a power of two.
+
+    It depends on the grid only if idle lanes would cost more than compiling a narrower program.
+    """
     work = max(system.work, 1)
     if device.platform == "cpu":
-        lanes = min(_CPU_WORK // work, _CPU_MOST_LANES)
+        budget, lanes = _CPU_WORK, _CPU_MOST_LANES
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) * _GPU_MEMORY_SHARE
-        lanes = min(_GPU_WORK // work, _GPU_MOST_LANES, int(memory // max(system.peak_bytes, 1)))
-    return power_of_two_within(lanes)
+        budget, lanes = _GPU_WORK, min(_GPU_MOST_LANES, int(memory // max(system.peak_bytes, 1)))
+    full = power_of_two_within(min(lanes, budget // work))
+    depth = grid.shape[-1] if schedule.warm_start else 1
+    each = math.ceil(grid.size / depth / (len(workers()) * jax.process_count()))
+    needed = power_of_two_within(2 * each - 1)
+    idle_work = (full - needed) * work * depth * schedule.steps
+    return needed if idle_work > _STEPS_IN_A_COMPILE * budget else full
 
 
 def power_of_two_within(limit: int) -> int:
