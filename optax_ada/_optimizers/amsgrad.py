@@ -15,6 +15,7 @@ from optax_ada._optimizers.precision import (
     Decay,
     clip_to_squarable,
     expose_infinite,
+    larger,
     moment_like,
     squared_modulus,
     widest_real,
@@ -229,10 +230,10 @@ class _Amsgrad:
         peak = jnp.max(nu, initial=0) if self.max_scope == "leaf" else nu
         if shared.nu_gain is not None:
             peak = (peak.astype(real) * shared.nu_gain).astype(nu_max.dtype)
-        nu_max = written_first(jnp.maximum(nu_max, peak))
+        nu_max = written_first(larger(nu_max, peak))
         radicand = nu_max.astype(real)
         if shared.eps_root is not None:
             radicand += shared.eps_root
         # The floor keeps 0/0, an underflowed square and the root's derivative at 0 finite.
-        root = jnp.sqrt(jnp.maximum(radicand, jnp.finfo(real).tiny))
+        root = jnp.sqrt(larger(radicand, jnp.finfo(real).tiny))
         return mu.astype(grad.dtype) / (root + shared.eps).astype(grad.dtype), (mu, nu, nu_max)

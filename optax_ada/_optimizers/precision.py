@@ -58,6 +58,11 @@ def squared_modulus(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
+def larger(x: jax.Array, other: Any) -> jax.Array:
+    """The maximum. On a CPU it is faster than `jnp.maximum`, and its derivative much faster."""
+    return jnp.where(other > x, other, x)
+
+
 def clip_to_squarable(grad: jax.Array, stored: DTypeLike) -> jax.Array:
     """Clips `grad` where its square would overflow the moments: at 9.2e18 in float32."""
     if jnp.iscomplexobj(grad):

@@ -1,5 +1,6 @@
 """A system that also carries a perturbation, and reports how it and the state move."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,8 +47,11 @@ def run(
     traced = engine.traced(system, asked)
     wrapped = engine.cached(system, (run, traced), lambda: _with_tangent(system, traced))
     # As axes, these need no new compile when they change.
-    seed_at = -1 if chain else max(schedule.transient - _ALIGNMENT_STEPS, 0)
-    settings = {"_seed_at": [seed_at], "_renewal": [_CHAIN_RENEWAL if chain else 0.0]}
+    carried = chain or (schedule.warm_start and not schedule.transient)
+    seed_at = (
+        -1 if chain or not schedule.transient else max(schedule.transient - _ALIGNMENT_STEPS, 0)
+    )
+    settings = {"_seed_at": [seed_at], "_renewal": [_CHAIN_RENEWAL if carried else 0.0]}
     # Runs that diverged or stand still give NaN, which is no cause for a warning.
     quiet = np.errstate(all="ignore")(summarize)
     result = summarized(wrapped, Grid(settings | asked.coords), schedule, quiet, progress)
@@ -65,12 +69,20 @@ def floats_of(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], A
     return list(filter(is_inexact, leaves)), rebuild
 
 
-def random_like(arrays: list[jax.Array], seed: int) -> list[jax.Array]:
-    """Fixed normal draws, as constants that all runs share."""
+def random_like(
+    arrays: list[jax.Array], seed: int, unit_over: list[bool] | None = None
+) -> list[jax.Array]:
+    """Fixed normal draws, which all runs share. Those that `unit_over` marks have length 1."""
     generator = np.random.RandomState(seed)
-    draws = [generator.standard_normal((2, *array.shape)) for array in arrays]
+    draws = [
+        generator.standard_normal(array.shape)
+        + (1j * generator.standard_normal(array.shape) if jnp.iscomplexobj(array) else 0)
+        for array in arrays
+    ]
+    marked = itertools.compress(draws, unit_over or [])
+    length = np.sqrt(sum(np.sum(abs(draw) ** 2) for draw in marked)) or 1
     return [
-        jnp.asarray(draw[0] + 1j * draw[1] if jnp.iscomplexobj(array) else draw[0], array.dtype)
+        jnp.asarray(np.asarray(draw / length, array.dtype))
         for draw, array in zip(draws, arrays, strict=True)
     ]
 
@@ -97,13 +109,21 @@ def _with_tangent(system: System, traced: Any) -> System:
     def where(state: Any) -> list[jax.Array]:
         return inexact_leaves(position(state))
 
+    def seeds(state: Any) -> tuple[list[jax.Array], list[bool]]:
+        """A direction, and the leaves in which the tangent is seeded and measured."""
+        floats, moving = floats_of(state)[0], where(state)
+        # A unit change of a tiny second moment would swamp the exponent: so, the position's only.
+        hit = [any(leaf is part for part in moving) for leaf in floats]
+        hit = hit if any(hit) else [True] * len(floats)
+        return random_like(floats, PROJECTIONS, hit), hit
+
     def init(_seed_at: Any, _renewal: Any, **point: Any) -> Perturbed:
         state = traced.typed(inner_init(**point))
         if not where(state):
             raise TypeError("The system's state has no floating-point arrays, so no exponent.")
-        tangent = [jnp.zeros_like(leaf) for leaf in floats_of(state)[0]]
         motion, origin = jnp.zeros(PROJECTIONS, real), jnp.full(2, jnp.nan, real)
-        return Perturbed(state, tangent, jnp.zeros((), real), motion, origin)
+        tangent = [seed if hit else 0 * seed for seed, hit in zip(*seeds(state), strict=True)]
+        return Perturbed(state, tangent, jnp.ones((), real), motion, origin)
 
     def step(state: Perturbed, t: jax.Array, /, _seed_at: Any, _renewal: Any, **point: Any) -> Any:
         floats, rebuild = floats_of(state.inner)
@@ -114,11 +134,18 @@ def _with_tangent(system: System, traced: Any) -> System:
             new = jax.tree.map(lambda leaf: leaf if is_key(leaf) else jnp.asarray(leaf), new)
             return floats_of(new)[0], (new, seen)
 
-        tangent = _renewed(state, floats, before, t == _seed_at, _renewal + info.eps)
-        _, tangent, (new, seen) = jax.jvp(advance, (floats,), (tangent,), has_aux=True)
-        # A root of 0, as Adam takes for a weight with no gradient, has a NaN derivative.
-        tangent = list(map(finite_or_zero, tangent))
-        length = jnp.sqrt(inner_product(tangent, tangent, real))
+        _, pushed, (new, seen) = jax.jvp(advance, (floats,), (state.tangent,), has_aux=True)
+        # A share of the seed in each step revives a direction that a stable stretch rounded away.
+        afresh = t == _seed_at
+        keep = jnp.where(afresh, 0, finite_or_zero(1 / state.length))
+        share = jnp.where(afresh, 1, _renewal + info.eps)
+        tangent, measured = [], []
+        for leaf, seed, hit in zip(pushed, *seeds(state.inner), strict=True):
+            # A root of 0, as Adam takes for a weight with no gradient, has a NaN derivative.
+            leaf = keep.astype(leaf.dtype) * finite_or_zero(leaf)
+            tangent.append(leaf + share.astype(leaf.dtype) * seed if hit else leaf)
+            measured += tangent[-1:] * hit
+        length = jnp.sqrt(inner_product(measured, measured, real))
         change = [after - start for after, start in zip(where(new), before, strict=True)]
         motion = [inner_product(change, random_like(change, i), real) for i in range(PROJECTIONS)]
 
@@ -144,28 +171,3 @@ def _with_tangent(system: System, traced: Any) -> System:
         check=lambda **point: None,
         description=system.description,
     )
-
-
-def _renewed(
-    state: Perturbed, floats: list[jax.Array], position: list[jax.Array], afresh: Any, share: Any
-) -> list[jax.Array]:
-    """The tangent at length 1, with a `share` of its seed added; or `afresh`, the seed alone.
-
-    Without the share, a stable stretch would round away the part that grows later.
-    """
-    # A unit change of a tiny second moment would swamp the exponent, so only the position is hit.
-    hit = [any(leaf is moved for moved in position) for leaf in floats]
-    hit = hit if any(hit) else [True] * len(floats)
-    with jax.ensure_compile_time_eval():
-        seeds = random_like(floats, PROJECTIONS)
-        chosen = [seed for seed, is_hit in zip(seeds, hit, strict=True) if is_hit]
-        seed_length = float(inner_product(chosen, chosen, state.length.dtype)) ** 0.5
-    afresh |= ~jnp.isfinite(state.length) | (state.length == 0)
-    keep = jnp.where(afresh, 0, 1 / state.length)
-    share = jnp.where(afresh, 1, share) / seed_length
-    return [
-        keep.astype(old.dtype) * old + share.astype(old.dtype) * seed
-        if is_hit
-        else keep.astype(old.dtype) * old
-        for old, seed, is_hit in zip(state.tangent, seeds, hit, strict=True)
-    ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_ada import sweeps
@@ -36,13 +37,17 @@ def training(
         0.0503
     """
     network = Network(digit, seed, hidden_layers)
-    plain = sweeps.training(
-        lambda weights: 0.5 * jnp.sum(network.forward(weights)[1] ** 2), network.weights, optimizer
-    )
+
+    # The residuals leave as model state, which spares `error` a second forward pass.
+    def loss(weights: list[jax.Array], _: jax.Array) -> tuple[jax.Array, jax.Array]:
+        residuals = network.forward(weights)[1]
+        return 0.5 * jnp.sum(residuals**2), residuals
+
+    plain = sweeps.training(loss, network.weights, optimizer, model_state=np.zeros((8, 1)))
 
     def step(state: sweeps.TrainingState, t: jax.Array, /, **point: Any) -> Any:
         new, seen = plain.step(state, t, **point)
-        return new, {**observables(network.forward(state.params)[1], new.params), **seen}
+        return new, {**observables(new.model_state, new.params), **seen}
 
     description = f"digit {digit}, seed {seed}, {hidden_layers} hidden layers, {name_of(optimizer)}"
     return dataclasses.replace(plain, step=step, description=description)

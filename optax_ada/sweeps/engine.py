@@ -148,7 +148,7 @@ class Job:
         start = Checkpoint(0, self.program.blank(), rows)
         clock, lanes, _ = self.folder.load(task, start) if self.folder else start
         self._clocks[task] = clock
-        lanes = jax.device_put(lanes, device)
+        lanes = self.program.enter(lanes, device)
         pieces: list[results.Arrays] = []
         save_at = time.monotonic() + _SAVE_SECONDS
         while clock < self._length(task) and not self._stop.is_set():
@@ -165,7 +165,8 @@ class Job:
             finished = clock == self._length(task)
             began = time.monotonic()
             if self.folder and (finished or self._stop.is_set() or began > save_at):
-                self.folder.save(task, Checkpoint(clock, None if finished else lanes, rows))
+                state = None if finished else self.program.leave(lanes)
+                self.folder.save(task, Checkpoint(clock, state, rows))
                 now = time.monotonic()
                 save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
         return lanes

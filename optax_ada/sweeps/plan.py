@@ -8,12 +8,15 @@ import jax
 import numpy as np
 
 from optax_ada.sweeps.grid import Grid, Schedule
+from optax_ada.sweeps.program import LEAST_VECTOR
 from optax_ada.sweeps.tracing import TracedSystem
 
-# Elements that a chunk computes in one step. On a CPU: enough to repay the cost of calling each
+# Elements that a chunk works on. On a CPU: enough to repay the cost of calling each
 # kernel, and few enough to stay in a core's cache. On a GPU: enough for every multiprocessor.
-_CPU_WORK, _CPU_MOST_LANES = 2**20, 512
-_GPU_WORK, _GPU_MOST_LANES = 2**28, 2**17
+_CPU_WORK, _CPU_MOST_LANES = 3 * 2**17, 512
+_GPU_WORK, _GPU_MOST_LANES = 2**26, 2**17
+# With the runs last, kernels are fewer and cheaper to call.
+_VECTOR_WORK = 2**15
 _GPU_MEMORY_SHARE = 0.5
 _STEPS_IN_A_COMPILE = 4096
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
@@ -45,6 +48,9 @@ def chunk_size(system: TracedSystem, device: jax.Device, grid: Grid, schedule: S
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) * _GPU_MEMORY_SHARE
         budget, lanes = _GPU_WORK, min(_GPU_MOST_LANES, int(memory // max(system.peak_bytes, 1)))
     full = power_of_two_within(min(lanes, budget // work))
+    if device.platform == "cpu" and system.is_small:
+        wanted = max(power_of_two_within(_VECTOR_WORK // work), 2 * LEAST_VECTOR)
+        full = max(min(full, wanted), LEAST_VECTOR)
     depth = grid.shape[-1] if schedule.warm_start else 1
     each = math.ceil(grid.size / depth / (len(workers()) * jax.process_count()))
     needed = power_of_two_within(2 * each - 1)

@@ -14,16 +14,25 @@ import numpy as np
 from jax import lax
 
 from optax_ada.sweeps.grid import Schedule
-from optax_ada.sweeps.layout import evaluate
+from optax_ada.sweeps.layouts import LanesFirst, LanesLast
 from optax_ada.sweeps.tracing import TracedSystem, is_inexact, nbytes
 
 NEVER = -1
 """The value of `diverged_at` for a run that stayed finite."""
 
+LEAST_VECTOR = 16
+"""The fewest lanes that fill a CPU's vector registers."""
+
 _BUFFER_BYTES = 2**21
 _MOST_RECORDS = 8192
 _MOST_RUNS = 256
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS = {
+    # Higher levels unroll loops, which doubles the compile time and gains nothing here.
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_prefer_vector_width": 512,
+    # Each core has a chunk of its own, so splitting a loop between cores only adds waiting.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 
 
 class Lanes(NamedTuple):
@@ -47,6 +56,8 @@ class Program:
 
     def __init__(self, system: TracedSystem, chunk: int, platform: str):
         self.system, self.chunk, self._cpu = system, chunk, platform == "cpu"
+        vectors = self._cpu and system.is_small and chunk >= LEAST_VECTOR
+        self._layout = LanesLast(chunk) if vectors else LanesFirst(chunk, self._cpu)
         record_bytes = chunk * max(1, nbytes(system.observables))
         buffer_bytes = _BUFFER_BYTES if self._cpu else 32 * _BUFFER_BYTES
         self.most_records = min(max(buffer_bytes // record_bytes, 1), _MOST_RECORDS)
@@ -64,6 +75,17 @@ class Program:
             np.zeros((self.chunk, *_flat_shape(spec)), spec.dtype) for spec in self.system.state
         ]
         return Lanes(state, np.zeros(self.chunk, np.int32))
+
+    def enter(self, lanes: Lanes, device: jax.Device) -> Lanes:
+        """Puts lanes on a device, in the program's layout."""
+        shapes = (spec.shape for spec in self.system.state)
+        state = list(map(self._layout.enter, lanes.state, shapes))
+        return jax.device_put(lanes._replace(state=state), device, may_alias=False)
+
+    def leave(self, lanes: Lanes) -> Lanes:
+        """Copies lanes to the host, with a row for each."""
+        state = [self._layout.leave(np.array(leaf)) for leaf in lanes.state]
+        return Lanes(state, np.array(lanes.diverged_at))
 
     def __call__(
         self, consts: Any, lanes: Lanes, points: Any, segment: Segment, schedule: Schedule
@@ -90,20 +112,24 @@ class Program:
 
     def _advance(self, consts: Any, lanes: Lanes, points: Any, counts: jax.Array) -> Any:
         runs, start, stop, steps, transient, every, warm = counts
+        layout = self._layout
         init, step, observe, position = (
-            functools.partial(self._on_lanes, function.jaxpr, own)
+            functools.partial(layout.evaluate, function.jaxpr, own)
             for function, own in zip(self.system.functions, consts, strict=True)
         )
+
+        def leave(arrays: list[jax.Array]) -> list[jax.Array]:
+            return list(map(layout.leave, arrays))
 
         def one_step(point: list[Any], t: jax.Array, carry: Any) -> Any:
             (state, diverged_at), buffers, slot = carry
             recorded = (t >= transient) & (lax.rem(t - transient, every) == 0)
-            extras = self._extras(recorded, lambda: observe(state, [], point))
+            extras = self._extras(recorded, lambda: leave(observe(state, [], point)))
             results = step(state, [t], point)
-            state, seen = results[: len(state)], results[len(state) :]
+            state, seen = results[: len(state)], leave(results[len(state) :])
             diverged_at = _mark(diverged_at, seen, t)
             if self.system.checks_whole_state:
-                diverged_at = _mark(diverged_at, state, t + 1)
+                diverged_at = _mark(diverged_at, leave(state), t + 1)
             # An unrecorded step writes too, into the slot that the next recorded one overwrites.
             buffers = [
                 lax.dynamic_update_index_in_dim(
@@ -118,7 +144,7 @@ class Program:
             point = [axis[run] for axis in jax.tree.leaves(points)]
             afresh = (start == 0) & ((warm == 0) | (diverged_at != NEVER))
             state = [
-                lax.select(lax.broadcast_in_dim(afresh, old.shape, (0,)), new, old)
+                lax.select(layout.spread(afresh, old), new, old)
                 for new, old in zip(init([], [], point), state, strict=True)
             ]
             lanes = Lanes(state, jnp.where(start == 0, NEVER, diverged_at))
@@ -126,7 +152,7 @@ class Program:
                 start, stop, functools.partial(one_step, point), (lanes, buffers, slot)
             )
             # Kept out of the lanes until a run ends, so that no result depends on the pace.
-            outcome = _mark(diverged_at, position(state, [], []), stop)
+            outcome = _mark(diverged_at, leave(position(state, [], [])), stop)
             diverged_at = jnp.where(stop == steps, outcome, diverged_at)
             return Lanes(state, diverged_at), buffers, slot, outcomes.at[run].set(diverged_at)
 
@@ -141,18 +167,6 @@ class Program:
         )
         seen, extras = jax.tree.unflatten(jax.tree.structure(specs), buffers)
         return lanes, seen | extras, outcomes
-
-    def _on_lanes(
-        self, jaxpr: Any, consts: Any, state: list[Any], shared: list[Any], point: list[Any]
-    ) -> list[jax.Array]:
-        def one_lane(state: list[Any], point: list[Any]) -> list[Any]:
-            return evaluate(jaxpr, consts, state, shared + point, self._cpu)
-
-        if self.chunk > 1:
-            return jax.vmap(one_lane, axis_size=self.chunk)(state, point)
-        # A batch of one would miss XLA's kernels for plain matrices.
-        results = one_lane(*jax.tree.map(lambda leaf: leaf[0], (state, point)))
-        return [jnp.expand_dims(result, 0) for result in results]
 
     def _extras(self, recorded: jax.Array, observe: Any) -> list[jax.Array]:
         specs = jax.tree.leaves(self.system.observe.result)

@@ -70,7 +70,7 @@ class ResumeFolder:
         if checkpoint.lanes is not None:
             # As bytes, since NumPy's files cannot name bfloat16.
             for index, leaf in enumerate(_leaves(checkpoint.lanes)):
-                arrays[f"lanes-{index}"] = np.array(leaf).view(np.uint8)
+                arrays[f"lanes-{index}"] = np.ascontiguousarray(leaf).view(np.uint8)
         self._write(self._file(task), lambda stream: np.savez(stream, **arrays))
 
     def load(self, task: int, blank: Checkpoint) -> Checkpoint:

@@ -93,7 +93,5 @@ def final_state(system: System, point: Mapping[str, Any], *, steps: int) -> Any:
     job = Job(system, grid, Schedule.checked(steps, 0, steps, warm_start=True), None)
     lanes = job.run(range(1), progress=False)
     assert lanes is not None
-    leaves = zip(lanes.state, job.traced.state, strict=True)
-    return job.traced.unpack(
-        [jnp.asarray(np.asarray(leaf)[0].reshape(spec.shape)) for leaf, spec in leaves]
-    )
+    leaves = zip(job.program.leave(lanes).state, job.traced.state, strict=True)
+    return job.traced.unpack([jnp.asarray(leaf[0].reshape(spec.shape)) for leaf, spec in leaves])

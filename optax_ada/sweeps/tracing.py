@@ -1,5 +1,6 @@
 """Traces a system once, for one run, into programs over plain arrays."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.extend import core
 
+from optax_ada.sweeps.layouts import suits_lanes_last
 from optax_ada.sweeps.system import System
 
 # A state may start as a Python int or a scalar and take its type from the first steps.
@@ -95,14 +97,22 @@ class TracedSystem:
 
     @property
     def work(self) -> int:
-        """Roughly, the number of array elements that one step computes."""
-        return _elements(self.step.jaxpr)
+        """Roughly, the array elements that one step keeps in memory. Other results are fused."""
+        sizes = _results(self.step.jaxpr)
+        products = sum(size for name, size in sizes if name.startswith(("dot", "conv_")))
+        largest = max((size for _, size in sizes), default=0)
+        return sum(math.prod(spec.shape) for spec in self.state) + products + largest
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        return suits_lanes_last(list(equations(self.step.jaxpr)))
 
     @property
     def peak_bytes(self) -> int:
         """An upper estimate of one run's memory: as if no intermediate were ever freed."""
         width = max((spec.dtype.itemsize for spec in self.state), default=4)
-        return 2 * nbytes(self.state) + max(width, 4) * (self.work + _elements(self.observe.jaxpr))
+        results = _results(self.step.jaxpr) + _results(self.observe.jaxpr)
+        return 2 * nbytes(self.state) + max(width, 4) * sum(size for _, size in results)
 
     @property
     def has_key(self) -> bool:
@@ -166,6 +176,10 @@ def _spec(value: Any) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(value.shape, value.dtype)
 
 
-def _elements(jaxpr: core.Jaxpr) -> int:
-    outputs = (var for equation in equations(jaxpr) for var in equation.outvars)
-    return sum(math.prod(getattr(var.aval, "shape", ())) for var in outputs)
+def _results(jaxpr: core.Jaxpr) -> list[tuple[str, int]]:
+    """The operation behind each intermediate array, and the array's size."""
+    return [
+        (equation.primitive.name, math.prod(getattr(var.aval, "shape", ())))
+        for equation in equations(jaxpr)
+        for var in equation.outvars
+    ]

@@ -1,0 +1,53 @@
+"""Walks a traced function, and leaves each operation to a layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from jax.extend import core
+
+Value = TypeVar("Value")
+
+ELEMENTWISE = frozenset(
+    {"abs", "add", "add_any", "and", "clamp", "convert_element_type", "div", "eq", "exp", "ge"}
+    | {"gt", "integer_pow", "is_finite", "le", "log", "lt", "max", "min", "mul", "ne", "neg", "not"}
+    | {"or", "pow", "reduce_precision", "rsqrt", "select_n", "sign", "sqrt", "square", "sub"}
+)
+# Derivatives are already taken, so a custom rule's call is just its body.
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def interpret(
+    jaxpr: core.Jaxpr,
+    consts: Sequence[Any],
+    args: Sequence[Value],
+    wrap: Callable[[Any], Value],
+    apply: Callable[[core.JaxprEqn, list[Value]], list[Value]],
+) -> list[Value]:
+    """`wrap` makes a value of a constant, and `apply` gives an equation's results."""
+    values = dict(zip(jaxpr.constvars, map(wrap, consts), strict=True))
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(var: Any) -> Value:
+        return wrap(var.val) if isinstance(var, core.Literal) else values[var]
+
+    for equation in jaxpr.eqns:
+        inputs = list(map(read, equation.invars))
+        if equation.primitive.name in _CALLS:
+            body = equation.params[_CALLS[equation.primitive.name]]
+            outputs = interpret(body.jaxpr, body.consts, inputs, wrap, apply)
+        else:
+            outputs = apply(equation, inputs)
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def bind(equation: core.JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+    """Does the equation's operation on other arrays, with some parameters changed."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params | changes))
+    return result if primitive.multiple_results else [result]
+
+
+def shape_of(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())

@@ -1,0 +1,126 @@
+"""Runs along the first axis, as `jax.vmap` has them, with two changes for the CPU.
+
+- Elementwise work on the state is done on flat arrays. XLA vectorizes the last axis only, and a
+  layer's width is often short or odd.
+- Matrix products get the layout of XLA's fast batched kernel, so that no weight is transposed.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from optax_ada.sweeps.layouts.interpreter import ELEMENTWISE, bind, interpret, shape_of
+
+_REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+# A shared factor is repeated for each run if it is at most this many times the other's size.
+_MOST_REPEATED = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class LanesFirst:
+    """Holds each array as (chunk, size), or as (chunk,) for a scalar."""
+
+    chunk: int
+    cpu: bool
+
+    def enter(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return array
+
+    def leave(self, array: Any) -> Any:
+        return array
+
+    def spread(self, flags: jax.Array, like: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(flags, like.shape, (0,))
+
+    def evaluate(
+        self, jaxpr: core.Jaxpr, consts: Any, state: list[Any], shared: list[Any], point: list[Any]
+    ) -> list[jax.Array]:
+        def one_lane(state: list[Any], point: list[Any]) -> list[Any]:
+            shapes = map(shape_of, jaxpr.invars)
+            args = [
+                _Value(x, shape, len(shape) > 1) for x, shape in zip(state, shapes, strict=False)
+            ]
+            args += map(_Value.of, shared + point)
+            return [out.flat for out in interpret(jaxpr, consts, args, _Value.of, self._apply)]
+
+        if self.chunk > 1:
+            return jax.vmap(one_lane, axis_size=self.chunk)(state, point)
+        # A batch of one would miss XLA's kernels for plain matrices.
+        results = one_lane(*jax.tree.map(lambda leaf: leaf[0], (state, point)))
+        return [jnp.expand_dims(result, 0) for result in results]
+
+    def _apply(self, equation: core.JaxprEqn, inputs: list["_Value"]) -> list["_Value"]:
+        if self.cpu and (result := _rearranged(equation, inputs)):
+            return [result]
+        return list(map(_Value.of, bind(equation, [value.shaped for value in inputs])))
+
+
+@dataclasses.dataclass
+class _Value:
+    array: Any
+    shape: tuple[int, ...]
+    is_flat: bool = False
+    # For a matrix product: computes its transpose directly, by swapping the factors.
+    transposed: Callable[[], jax.Array] | None = None
+
+    @classmethod
+    def of(cls, array: Any, transposed: Callable[[], jax.Array] | None = None) -> "_Value":
+        return cls(array, jnp.shape(array), False, transposed)
+
+    @functools.cached_property
+    def shaped(self) -> Any:
+        return lax.reshape(self.array, self.shape) if self.is_flat else self.array
+
+    @functools.cached_property
+    def flat(self) -> Any:
+        return self.array if self.is_flat or not self.shape else jnp.ravel(self.array)
+
+
+def _rearranged(equation: core.JaxprEqn, inputs: list[_Value]) -> _Value | None:
+    """The equation's result by a faster route, if there is one."""
+    name, params = equation.primitive.name, equation.params
+    shapes = {value.shape for value in inputs} - {()}
+    if any(value.is_flat for value in inputs) and len(shapes) == 1:
+        (shape,) = shapes
+        if name in ELEMENTWISE:
+            return _Value(bind(equation, [value.flat for value in inputs])[0], shape, True)
+        if name in _REDUCTIONS and len(params["axes"]) == len(shape):
+            return _Value.of(bind(equation, [inputs[0].flat], axes=(0,))[0])
+    if name == "dot_general" and all(len(value.shape) == 2 for value in inputs):
+        contracted, batched = params["dimension_numbers"]
+        if len(contracted[0]) == 1 and not batched[0]:
+            a, b = ((value.shaped, axis) for value, (axis,) in zip(inputs, contracted, strict=True))
+            return _Value.of(_product(equation, *a, *b), lambda: _product(equation, *b, *a))
+    flips = [value.transposed for value in inputs if value.transposed]
+    if name == "transpose" and flips and params["permutation"] == (1, 0):
+        return _Value.of(flips[0]())
+    if name == "add_any" and len(flips) == 2:
+        return _Value.of(inputs[0].array + inputs[1].array, lambda: flips[0]() + flips[1]())
+    return None
+
+
+def _product(equation: core.JaxprEqn, a: Any, a_axis: int, b: Any, b_axis: int) -> jax.Array:
+    if a_axis == 0:
+        # The barrier stops XLA from folding the transpose back into a slower kernel.
+        a = lax.optimization_barrier(a.T)
+    if a.size <= _MOST_REPEATED * b.size:
+        a = _batched_like(a, b)
+    return bind(equation, [a, b], dimension_numbers=(((1,), (b_axis,)), ((), ())))[0]
+
+
+@jax.custom_batching.custom_vmap
+def _batched_like(shared: jax.Array, other: jax.Array) -> jax.Array:
+    """Under vmap, repeats a shared factor. Else XLA would transpose the other and the result."""
+    return shared
+
+
+@_batched_like.def_vmap
+def _repeat(size: int, batched: list[bool], shared: jax.Array, other: jax.Array) -> Any:
+    return (shared if batched[0] else jnp.broadcast_to(shared, (size, *shared.shape))), True
