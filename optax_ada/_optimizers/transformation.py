@@ -83,7 +83,7 @@ def optimizer(
         _check_state(rule, state.inner_state if isinstance(state, CompensatedState) else None)
         count = state.inner_state.count
         scale, decayed = -rate(count), None
-        if hyperparameters.is_zero(decay):
+        if hyperparameters.is_zero(decay) or grads is None:
             descent = Descent(scale)
         elif params is None and isinstance(decay, float):
             raise ValueError("weight_decay needs the weights: call update(grads, state, params).")

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 # Rates within this factor of each other are averaged, so that one lucky run does not decide.
-_SMOOTHING = 1.3
+_SMOOTHING = 1.5
 _MARGIN = 2.0
 _LAST_SHARE = 0.1
 
@@ -50,7 +50,7 @@ def suggest_learning_rate(
     """The rate with the lowest final `metric`, at least a factor of 2 below the unstable edge.
 
     The metric is averaged over the last tenth of the records, over a `seed` axis if there is one,
-    and over rates within a factor of 1.3. The edge is the first rate above the best at which a
+    and over rates within a factor of 1.5. The edge is the first rate above the best at which a
     seed diverges or keeps under half of the best improvement. The answer holds for runs as long
     as the sweep's: longer ones usually want a lower rate.
 

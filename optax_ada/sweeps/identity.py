@@ -78,6 +78,9 @@ def _replays(job: Job, folder: ResumeFolder) -> bool:
         for name in job.traced.observables:
             old, new = stored[name][compared, columns], rows[name][compared, columns]
             close = np.isclose(old, new, rtol=1e-3, atol=1e-6, equal_nan=True)
+            # No instability has had time to grow in the first run's first records.
+            if job.schedule.transient == 0 and not close[0, : 1 + 2 // job.schedule.every].all():
+                return False
             same &= close.all(tuple(range(1, close.ndim)))
         agreeing.extend(same)
     return not agreeing or bool(np.mean(agreeing) > 0.5)

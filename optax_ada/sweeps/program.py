@@ -96,11 +96,8 @@ class Program:
         shape (runs, chunk).
         """
         _, runs, start, stop = segment
-        padded = {
-            name: np.resize(axis, (self.most_runs, self.chunk)) for name, axis in points.items()
-        }
-        counts = np.array([runs, start, stop, *dataclasses.astuple(schedule)], np.int32)
-        lanes, buffers, diverged_at = self._compiled(consts, lanes, padded, counts)
+        arguments = self._arguments(points, segment, schedule)
+        lanes, buffers, diverged_at = self._compiled(consts, lanes, *arguments)
         each = schedule.records_before(stop) - schedule.records_before(start)
         records = {
             name: np.asarray(buffers[name])[: runs * each]
@@ -109,6 +106,17 @@ class Program:
             for name, spec in self.system.observables.items()
         }
         return lanes, records, np.asarray(diverged_at)[:runs]
+
+    def lower(self, device: jax.Device, points: Any) -> jax.stages.Lowered:
+        """The program as XLA gets it, to read when tuning."""
+        arguments = self._arguments(points, Segment(0, 1, 0, 1), Schedule(1, 0, 1, False))
+        lanes = self.enter(self.blank(), device)
+        return self._compiled.lower(self.consts(device), lanes, *arguments)
+
+    def _arguments(self, points: Any, segment: Segment, schedule: Schedule) -> tuple[Any, Any]:
+        shape = self.most_runs, self.chunk
+        counts = np.array([*segment[1:], *dataclasses.astuple(schedule)], np.int32)
+        return {name: np.resize(axis, shape) for name, axis in points.items()}, counts
 
     def _advance(self, consts: Any, lanes: Lanes, points: Any, counts: jax.Array) -> Any:
         runs, start, stop, steps, transient, every, warm = counts

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import ShapeDtypeStruct
 from jax.extend import core
 
@@ -27,7 +28,9 @@ class Function(NamedTuple):
 
 def trace(function: Callable[..., Any], *args: Any) -> Function:
     closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
-    return Function(closed.jaxpr, list(closed.consts), jax.tree.map(_spec, result))
+    # While its own wrapper of a NumPy constant lives, JAX 0.10 reuses it in the other precision.
+    consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in closed.consts]
+    return Function(closed.jaxpr, consts, jax.tree.map(_spec, result))
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

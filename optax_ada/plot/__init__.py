@@ -1,0 +1,8 @@
+"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the Axes."""
+
+from optax_ada.plot._bifurcation import bifurcation
+from optax_ada.plot._curves import loss, lyapunov
+from optax_ada.plot._regimes import regime_map
+from optax_ada.plot._spectra import spectrogram, spectrum
+
+__all__ = ["bifurcation", "loss", "lyapunov", "regime_map", "spectrogram", "spectrum"]

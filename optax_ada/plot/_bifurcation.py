@@ -1,0 +1,65 @@
+"""Bifurcation diagrams."""
+
+import numpy as np
+import xarray as xr
+from matplotlib import colors
+from matplotlib.axes import Axes
+
+from optax_ada.plot._regimes import with_bands
+from optax_ada.plot._scales import group_columns, labelled_axes, value_range
+from optax_ada.plot._selection import only_axis, pick, rising
+
+_INK = colors.LinearSegmentedColormap.from_list("ink", ["#9DB8D2", "#04121F"])
+
+
+def bifurcation(
+    runs: xr.Dataset | xr.DataArray,
+    variable: str | None = None,
+    *,
+    report: xr.Dataset | None = None,
+    ylim: tuple[float, float] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Every recorded value against the grid's axis, darker where a run's values gather.
+
+    Args:
+        runs: A sweep over one axis (seeds are pooled), or one of its variables.
+        variable: What to draw. By default the first.
+        report: From `dynamics.diagnose`: adds a band of regimes along the top.
+        ylim: The values to show. By default all but outliers and diverged runs.
+        ax: Where to draw.
+
+    Example:
+        >>> import numpy as np
+        >>> from optax_ada import plot, study, sweeps
+        >>> grid = {"learning_rate": np.linspace(0, 1.25, 200)}
+        >>> runs = sweeps.sweep(study.error_map(), grid, steps=300, transient=200, progress=False)
+        >>> plot.bifurcation(runs).get_xlabel()
+        'learning rate'
+    """
+    values = pick(runs, variable)
+    axis = only_axis(values, pooled=("seed", "step", "iterate"))
+    if isinstance(runs, xr.Dataset) and "diverged_at" in runs and (runs["diverged_at"] < 0).any():
+        values = values.where(runs["diverged_at"] < 0)
+    values = rising(values, axis).transpose(axis, ...)
+    grid, points = values[axis].values, values.values.reshape(values.sizes[axis], -1)
+    ax = labelled_axes(ax, axis, grid, values.name)
+    low, high, log = value_range(points, ylim)
+    rows = max(int(ax.bbox.height), 50)
+    y_edges = (np.geomspace if log else np.linspace)(low, high, rows + 1)
+    x_edges, column = group_columns(grid, ax.bbox.width)
+    with np.errstate(all="ignore"):
+        height = np.log(points / low) / np.log(high / low) if log else (points - low) / (high - low)
+    inside = (height >= 0) & (height < 1)
+    cells = column[inside.nonzero()[0]] * rows + (height[inside] * rows).astype(int).clip(
+        0, rows - 1
+    )
+    counts = np.bincount(cells, minlength=rows * (len(x_edges) - 1)).reshape(-1, rows).T
+    # Two cells thick, since a line thinner than a pixel can vanish.
+    counts[1:] = np.maximum(counts[1:], counts[:-1])
+    # Each column has its own scale, or a fixed point would leave chaos too faint to see.
+    shade = np.ma.masked_equal(counts, 0) / np.maximum(counts.max(0), 1)
+    norm = colors.PowerNorm(0.5, 0, 1)
+    ax.pcolormesh(x_edges, y_edges, shade, cmap=_INK, norm=norm, rasterized=True)
+    ax.set(yscale="log" if log else "linear", ylim=(low, high))
+    return with_bands(ax, report)

@@ -1,0 +1,100 @@
+"""What misleads a classifier of regimes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ada
+from optax_ada import dynamics, study, sweeps
+from tests import digits
+from tests.sweeps.support import logistic
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["float32", "float64"])
+def _precision(request):
+    with jax.enable_x64(request.param):
+        yield
+
+
+def diagnose(system, grid, steps=2000, transient=1000, **arguments):
+    return dynamics.diagnose(
+        system, grid, steps=steps, transient=transient, progress=False, **arguments
+    )
+
+
+def verdicts(report):
+    return list(
+        zip(report["regime"].values.tolist(), report["period"].values.tolist(), strict=True)
+    )
+
+
+def test_a_neutral_direction_holds_the_exponent_at_zero():
+    system = sweeps.iterated_map(lambda x, r: [r * x[0] * (1 - x[0]), x[1]], [0.3, 1])
+    report = diagnose(system, {"r": [2.5, 3.2, 3.9]})
+    assert verdicts(report) == [("settled", 1), ("periodic", 2), ("chaotic", 0)]
+    np.testing.assert_allclose(report["lyapunov"][:2], 0, atol=1e-5)
+
+
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_chaos_is_seen_after_a_long_stable_stretch(warm_start):
+    def step(x, t, r):
+        return x.at[0].set(jnp.where(t < 5000, 2.5, r) * x[0] * (1 - x[0])), {}
+
+    system = sweeps.System(lambda r: jnp.array([0.3, 1]), step)
+    report = diagnose(system, {"r": [2.5, 3.9]}, steps=6000, transient=5500, warm_start=warm_start)
+    assert verdicts(report) == [("settled", 1), ("chaotic", 0)]
+    assert report["lyapunov"][1] == pytest.approx(0.495, abs=0.05)
+
+
+def test_a_chaotic_transient_is_not_chaos():
+    def step(x, t, until):
+        return jnp.where(t < until, 3.9, 2.5) * x * (1 - x), {}
+
+    report = diagnose(sweeps.System(lambda until: 0.3, step), {"until": [1300, 1700]})
+    assert (report["lyapunov"][1] > 0.1).all()
+    assert verdicts(report) == [("settled", 1), ("undetermined", 0)]
+
+
+def test_converging_is_not_chaos_and_a_dead_network_fits_badly():
+    report = diagnose(
+        study.training(optax_ada.amsgrad), {"learning_rate": np.geomspace(1e-6, 1, 16)}, 600, 100
+    )
+    assert set(report["regime"].values) == {"drifting", "settled"}
+    assert report["lyapunov"].max() > 1e-4
+    assert report["fit"].sel(learning_rate=1e-2, method="nearest") > 0.99
+    assert (report["regime"][-1], report["fit"][-1] < 0.4) == ("settled", True)
+
+
+def test_steady_growth_is_not_chaos():
+    report = diagnose(sweeps.iterated_map(lambda x, k: k * x, 1e-9), {"k": [1.01, -1.01]})
+    assert verdicts(report) == [("drifting", 0), ("undetermined", 0)]
+
+
+def test_a_cycle_that_the_loss_cannot_see():
+    system = sweeps.training(lambda w: jnp.sqrt(1 + w * w), 0.5, optax.sgd)
+    runs = sweeps.sweep(system, {"learning_rate": [3.0]}, steps=300, transient=200, progress=False)
+    assert dynamics.period(runs["loss"]) == 1
+    assert verdicts(diagnose(system, {"learning_rate": [3.0]})) == [("periodic", 2)]
+
+
+def test_the_tolerance_follows_the_type():
+    system = sweeps.System(lambda a: 1.0, lambda x, t, a: (0.5 + x / 2 + a * (t % 2), {}))
+    small = ("periodic", 2) if jax.enable_x64.value else ("settled", 1)
+    assert verdicts(diagnose(system, {"a": [4e-7, 1e-3]})) == [small, ("periodic", 2)]
+
+
+def test_an_orbit_held_on_a_repelling_point_is_not_called_settled():
+    assert verdicts(diagnose(logistic(0.0), {"r": [3.0]})) == [("undetermined", 0)]
+
+
+def test_minibatch_noise_is_not_chaos():
+    """The digits' blank pixels also give Adam NaN derivatives, and its state has a counter."""
+    system = sweeps.training(
+        digits.network_loss, digits.init_network, optax.adam, data=digits.split()[0], batch_size=32
+    )
+    report = diagnose(system, {"learning_rate": [1e-4, 1e-3, 1e-2, 3e-2]}, 600, 300)
+    assert report["regime"][0] == "drifting"
+    assert set(report["regime"].values) <= {"drifting", "undetermined"}
+    assert (abs(report["lyapunov"]) < 0.1).all()

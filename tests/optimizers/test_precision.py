@@ -1,0 +1,176 @@
+"""The contract for narrow types, extreme gradients and derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ada
+from tests.optimizers.support import (
+    MAKERS,
+    descend,
+    every_optimizer,
+    noisy_gradients,
+    reference,
+    updates_for,
+)
+
+narrow_types = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+
+
+@every_optimizer
+@narrow_types
+def test_moments_do_not_stall(make, dtype):
+    updates, _ = updates_for(make(1.0), jnp.ones(3000, dtype))
+    assert updates.dtype == dtype
+    np.testing.assert_allclose(updates.astype(float), reference(make, np.ones(3000)), rtol=2**-8)
+
+
+@every_optimizer
+@pytest.mark.parametrize("value", [0.0, 1e-3, 300.0])
+def test_float16_gradients_for_float32_weights(make, value):
+    grads = jnp.full(3, value, jnp.float16)
+    updates, _ = updates_for(make(1.0), grads, params=jnp.zeros(()))
+    np.testing.assert_allclose(updates, reference(make, grads), rtol=2**-10)
+
+
+@every_optimizer
+@narrow_types
+@pytest.mark.parametrize("wide_gradients", [False, True])
+def test_narrow_weights_keep_small_updates(make, dtype, wide_gradients):
+    # The last weight stays among float16's subnormals.
+    start = jnp.array([1.0, -3.0, 0.01, 2e-5], dtype)
+    rate = 0.03 if make is optax_ada.adadelta else 2e-4
+    grads = jnp.ones((500, 4), jnp.float32 if wide_gradients else dtype)
+    grads = grads.at[:, -1].set(0)
+    weights, state = descend(optax.apply_if_finite(make(rate), 3), start, grads)
+    expected = np.asarray(start, float) + rate * reference(make, grads).sum(0)
+    assert weights.dtype == dtype
+    np.testing.assert_allclose(np.asarray(weights, float), expected, rtol=jnp.finfo(dtype).eps)
+    np.testing.assert_allclose(np.asarray(weights, float) + state.inner_state.carry, expected, 1e-4)
+
+
+def test_float16_subnormal_weights_move():
+    weights, _ = descend(
+        optax_ada.compensated(optax.sgd(1e-8)),
+        jnp.zeros((), jnp.float16),
+        jnp.ones(500, jnp.float16),
+    )
+    assert float(weights) == pytest.approx(-5e-6, abs=2**-25)
+
+
+@every_optimizer
+def test_wrapping_a_chain_makes_the_inner_optimizer_stand_down(make):
+    tx = optax_ada.compensated(optax.chain(make(2e-3), optax.scale(0.5)))
+    weight, state = descend(tx, jnp.ones((), jnp.bfloat16), jnp.ones(500, jnp.bfloat16))
+    assert state.inner_state[0].carry is None
+    expected = 1 + 1e-3 * reference(make, np.ones(500)).sum()
+    assert float(weight) + float(state.carry) == pytest.approx(expected, abs=1e-5)
+
+
+def test_compensated_leaves_wide_weights_alone():
+    inner, weights, grads = optax.adam(0.1), jnp.ones(64), noisy_gradients(9)
+    (ours, state), (theirs, plain) = (
+        descend(tx, weights, grads) for tx in (optax_ada.compensated(inner), inner)
+    )
+    np.testing.assert_array_equal(ours, theirs)
+    assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(plain))
+
+
+@every_optimizer
+@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+def test_a_finite_spike_leaves_the_state_finite(make, state_dtype):
+    spikes = np.array([1e10, 1e20, -1e30, 1e38, -3.4e38], np.float32)
+    grads = np.concatenate([spikes[None], np.ones((3000, 5), np.float32)])
+    updates, state = updates_for(make(1.0, state_dtype=state_dtype), grads)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+    slack = 0.02 if state_dtype else 1e-5
+    np.testing.assert_allclose(updates[0], np.sign(spikes) * updates[0, 0], rtol=slack)
+    assert updates[0, 0] < 0
+    if make is optax_ada.adadelta:
+        assert (updates[-1] < -1e-3).all()
+
+
+@every_optimizer
+@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+def test_non_finite_gradients_show(make, state_dtype):
+    grads = np.array([[np.nan, np.inf, -np.inf, 1]], np.float32)
+    updates, _ = updates_for(make(1.0, state_dtype=state_dtype), grads)
+    assert np.isfinite(updates[0]).tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("convention", ["paper", "torch", "keras", "optax"])
+def test_b2_near_one(convention):
+    make, grads = MAKERS[convention], np.ones(1000, np.float32)
+    updates, _ = updates_for(make(1.0, b2=0.999999), grads)
+    np.testing.assert_allclose(updates, reference(make, grads, b2=0.999999), rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, optax.inject_hyperparams], ids=["direct", "inject"])
+def test_rising_b2_is_corrected_by_its_product(wrap):
+    tx = wrap(optax_ada.amsgrad)(1.0, b2=optax.linear_schedule(0.9, 0.999, 100), convention="torch")
+    np.testing.assert_allclose(updates_for(tx, jnp.ones(150))[0], -1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("convention", ["paper", "torch", "keras", "optax"])
+def test_no_eps_is_safe(convention):
+    updates, _ = updates_for(MAKERS[convention](1.0, eps=0), np.array([[0, 1e-30, 1]], np.float32))
+    assert updates[0, 0] == 0
+    assert updates[0, 2] <= updates[0, 1] < 0
+
+
+@every_optimizer
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_derivative_at_a_zero_gradient(make, jacobian):
+    tx, grad = make(1.0), jnp.array([0.0, 1e-4])
+    slopes = np.diag(jacobian(lambda g: tx.update(g, tx.init(g))[0])(grad))
+    h = np.array([1e-16, 1e-9])
+    up, down = (reference(make, [np.asarray(grad, float) + sign * h])[0] for sign in (1, -1))
+    np.testing.assert_allclose(slopes, (up - down) / (2 * h), rtol=2e-2)
+    assert slopes[0] == pytest.approx((up - down)[0] / 2e-16, rel=1e-5)
+
+
+@every_optimizer
+@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+def test_gradient_of_a_hyperparameter(make, state_dtype):
+    name, grads = "rho" if make is optax_ada.adadelta else "b1", noisy_gradients(5)
+    grads[:, 0] = 0
+
+    def total(decay):
+        return descend(make(1.0, state_dtype=state_dtype, **{name: decay}), grads[0] * 0, grads)[
+            0
+        ].sum()
+
+    up, down = (reference(make, grads, **{name: 0.8 + h}).sum() for h in (1e-6, -1e-6))
+    assert jax.grad(total)(0.8) == pytest.approx(
+        (up - down) / 2e-6, rel=0.1 if state_dtype else 1e-3
+    )
+
+
+@every_optimizer
+def test_complex_gradients(make):
+    grads = (noisy_gradients(20) + 1j * noisy_gradients(20, seed=1)).astype(np.complex64)
+    updates, state = updates_for(make(1.0), grads)
+    np.testing.assert_allclose(updates, reference(make, grads), rtol=1e-4)
+    assert state.inner_state[1 if make is optax_ada.adadelta else 2].dtype == jnp.float32
+    with pytest.raises(TypeError, match="both must be real, or both complex"):
+        descend(make(1.0), grads[0].real, grads)
+
+
+@every_optimizer
+@pytest.mark.parametrize("x64", [False, True])
+def test_strict_promotion(make, x64):
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        params = [jnp.ones(2, dtype) for dtype in (jnp.bfloat16, jnp.float32, float, complex)]
+
+        def step(rate):
+            tx = make(rate, weight_decay=rate, state_dtype=None if x64 else jnp.bfloat16)
+            return tx.update(params, tx.init(params), params)[0]
+
+        for updates in (step(0.5), jax.jit(step)(0.5)):
+            assert [update.dtype for update in updates] == [param.dtype for param in params]

@@ -1,0 +1,67 @@
+"""Small systems, and runs written by hand."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ada import sweeps
+
+
+def quiet_sweep(system, grid, **arguments):
+    return sweeps.sweep(system, grid, progress=False, **arguments)
+
+
+def logistic(x0=0.3):
+    return sweeps.iterated_map(lambda x, r: r * x * (1 - x), x0)
+
+
+def regression(widths=(3, 7, 2), rows=12):
+    """A loss, its weights and its data."""
+    rng = np.random.default_rng(0)
+    params = [
+        {"w": rng.standard_normal((a, b)) / a**0.5, "b": np.zeros(b)}
+        for a, b in zip(widths, widths[1:], strict=False)
+    ]
+    data = rng.standard_normal((rows, widths[0])), rng.standard_normal((rows, widths[-1]))
+
+    def loss(params, batch):
+        x = batch[0]
+        for layer in params:
+            x = jnp.tanh(x @ layer["w"] + layer["b"])
+        return jnp.mean((x - batch[1]) ** 2)
+
+    return loss, *jax.tree.map(np.float32, (params, data))
+
+
+def by_hand(loss, params, tx, batches):
+    """Each step's loss, and the last weights."""
+
+    @jax.jit
+    def step(params, state, batch):
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    state, losses = tx.init(params), []
+    for batch in batches:
+        params, state, value = step(params, state, batch)
+        losses.append(value)
+    return np.array(losses), params
+
+
+@contextlib.contextmanager
+def counted_compiles():
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

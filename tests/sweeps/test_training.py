@@ -1,0 +1,242 @@
+"""Sweeps of training against the same runs written by hand."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import optax_ada
+from optax_ada import sweeps
+from optax_ada.sweeps import engine, plan
+from optax_ada.sweeps.grid import Grid, Schedule
+from tests import digits
+from tests.sweeps.support import by_hand, counted_compiles, quiet_sweep, regression
+
+RATES = [1e-3, 1e-2]
+GRID = {"learning_rate": RATES}
+
+
+def masked_chain(learning_rate):
+    def matrices(params):
+        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+    inner = optax_ada.amsgrad(learning_rate, weight_decay=0.5, weight_decay_mask=matrices)
+    return optax.chain(optax.clip_by_global_norm(0.1), inner)
+
+
+OPTIMIZERS = {
+    "adadelta": optax_ada.adadelta,
+    "masked chain": masked_chain,
+    "half state": lambda learning_rate: optax_ada.amsgrad(learning_rate, state_dtype="bfloat16"),
+    "momentum": lambda learning_rate: optax.sgd(learning_rate, 0.9),
+    "adafactor": lambda learning_rate: optax.adafactor(learning_rate, min_dim_size_to_factor=2),
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.parametrize("widths", [(3, 7, 2), (3, 90, 2)], ids=["lanes last", "lanes first"])
+def test_equals_the_run_by_hand(optimizer, widths):
+    loss, params, data = regression(widths)
+    system = sweeps.training(loss, params, optimizer, data=data)
+    assert engine.traced(system, Grid(GRID)).is_small == (widths[1] == 7)
+    runs = quiet_sweep(system, GRID, steps=20)
+    losses, weights = by_hand(loss, params, optimizer(RATES[1]), [data] * 20)
+    slack = 1e-2 if optimizer is OPTIMIZERS["half state"] else 1e-4
+    np.testing.assert_allclose(runs["loss"][1], losses, rtol=slack)
+    final = sweeps.final_state(system, {"learning_rate": RATES[1]}, steps=20)
+    chex.assert_trees_all_close(final.params, weights, atol=slack)
+
+
+@pytest.mark.parametrize(("chunk", "threads"), [(1, 1), (4, 3), (64, 2)])
+def test_chunks_and_threads_change_only_rounding(chunk, threads, monkeypatch):
+    monkeypatch.setattr(plan, "chunk_size", lambda *_: chunk)
+    monkeypatch.setattr(plan, "workers", lambda: jax.local_devices()[:1] * threads)
+    loss, params, data = regression()
+    rates = np.geomspace(1e-4, 1e-2, 70)
+    system = sweeps.training(loss, params, optax.adam, data=data)
+    runs = quiet_sweep(system, {"learning_rate": rates}, steps=10)
+    assert runs.attrs["chunk"] == chunk
+    for run in (0, 37, 69):
+        expected, _ = by_hand(loss, params, optax.adam(rates[run]), [data] * 10)
+        np.testing.assert_allclose(runs["loss"][run], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [16, 100])
+def test_seeds_minibatches_and_held_out_loss(batch_size):
+    train, held_out = digits.split()
+    system = sweeps.training(
+        digits.network_loss,
+        digits.init_network,
+        optax_ada.amsgrad,
+        data=train,
+        batch_size=batch_size,
+        observe={"held_out": lambda params: digits.network_loss(params, held_out)},
+    )
+    grid = {"learning_rate": RATES, "seed": [0, 5], "b2": [0.9, 0.99, 0.999]}
+    runs = quiet_sweep(system, grid, steps=21, every=10)
+    assert runs["held_out"].dims == ("learning_rate", "seed", "b2", "step")
+    rows = [np.asarray(sweeps.batch_indices(1400, batch_size, step, seed=5)) for step in range(20)]
+    batches = [(train[0][batch], train[1][batch]) for batch in rows]
+    start, tx = digits.init_network(jax.random.key(5)), optax_ada.amsgrad(1e-3, b2=0.99)
+    losses, weights = by_hand(digits.network_loss, start, tx, batches)
+    run = runs.sel(learning_rate=1e-3, seed=5, b2=0.99)
+    np.testing.assert_allclose(run["loss"][:2], losses[::10], rtol=1e-4)
+    np.testing.assert_allclose(run["held_out"][2], digits.network_loss(weights, held_out), 1e-4)
+
+
+def test_epochs_are_fresh_shuffles():
+    steps = jnp.arange(2000)
+    epochs = jax.vmap(lambda step: sweeps.batch_indices(103, 10, step))(steps).reshape(200, 100)
+    assert all(len(set(epoch)) == 100 for epoch in epochs.tolist())
+    assert len(set(map(tuple, epochs.tolist()))) == 200
+    assert np.bincount(epochs.ravel(), minlength=103).min() > 180
+    assert (sweeps.batch_indices(103, 10, 0, seed=1) != epochs[0, :10]).any()
+
+
+def test_observe_runs_only_on_recorded_steps():
+    calls = []
+
+    def observe(w):
+        jax.debug.callback(lambda: calls.append(1))
+        return {"w": w}
+
+    system = sweeps.training(jnp.square, 1, optax.sgd, observe=observe)
+    runs = quiet_sweep(system, {"learning_rate": [0.25]}, steps=30, transient=5, every=10)
+    np.testing.assert_allclose(runs["w"][0], 0.5 ** np.array([5, 15, 25]))
+    assert len(calls) == 3
+
+
+def test_linen_model_with_a_convolution():
+    model = linen.Sequential([linen.Conv(2, (3, 3)), linen.relu, lambda x: x.mean((1, 2))])
+    images = digits.split()[0][0][:4].reshape(4, 8, 8, 1)
+    params = model.init(jax.random.key(0), images)
+
+    def loss(params, batch):
+        return jnp.mean((model.apply(params, batch) - 1) ** 2)
+
+    runs = quiet_sweep(sweeps.training(loss, params, optax.adam, data=images), GRID, steps=5)
+    expected, _ = by_hand(loss, params, optax.adam(RATES[0]), [images] * 5)
+    np.testing.assert_allclose(runs["loss"][0], expected, rtol=1e-5)
+
+
+def test_nnx_model_with_batch_statistics_and_dropout():
+    def build():
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Linear(3, 5, rngs=rngs),
+            nnx.BatchNorm(5, rngs=rngs),
+            nnx.Dropout(0.3, rngs=rngs),
+        )
+        return nnx.Sequential(*layers)
+
+    inputs = regression()[2][0]
+    graph, params, rest = nnx.split(build(), nnx.Param, ...)
+
+    def loss(params, rest):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return jnp.mean(model(inputs) ** 2), nnx.state(model, nnx.Not(nnx.Param))
+
+    runs = quiet_sweep(sweeps.training(loss, params, optax.sgd, model_state=rest), GRID, steps=4)
+    model = build()
+    optimizer = nnx.Optimizer(model, optax.sgd(RATES[1]), wrt=nnx.Param)
+    for step in range(4):
+        value, grads = nnx.value_and_grad(lambda model: jnp.mean(model(inputs) ** 2))(model)
+        optimizer.update(model, grads)
+        np.testing.assert_allclose(runs["loss"][1, step], value, rtol=1e-5)
+
+
+def test_complex_weights_descend():
+    system = sweeps.training(
+        lambda z: abs(z - 1j) ** 2, 1 + 0j, optax.sgd, observe={"z": lambda z: z}
+    )
+    runs = quiet_sweep(system, {"learning_rate": [0.5]}, steps=2).isel(step=1)
+    np.testing.assert_allclose([runs["z_real"], runs["z_imag"]], [[0], [1]], atol=1e-6)
+
+
+def test_the_same_system_is_not_compiled_or_traced_again():
+    traces = []
+    loss, params, data = regression()
+    system = sweeps.training(lambda *a: traces.append(1) or loss(*a), params, optax.adam, data=data)
+    with counted_compiles() as first:
+        quiet_sweep(system, GRID, steps=5)
+    with counted_compiles() as later:
+        quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 333)}, steps=40, every=3)
+        quiet_sweep(system, {"learning_rate": [0.5]}, steps=9, transient=2, warm_start=True)
+    assert (len(first), len(later), len(traces)) == (1, 0, 1)
+
+
+def compiled_program(system):
+    job = engine.Job(system, Grid(GRID), Schedule(1, 0, 1, False), None)
+    return job.program.lower(job.device, job.grid.points(np.zeros((1, job.plan.chunk), int)))
+
+
+def test_data_is_neither_baked_in_nor_copied_for_each_run():
+    loss, params, data = regression(rows=200_000)
+    held_out = regression(rows=100_000)[2]
+    observe = {"mean": lambda params: params[0]["b"][0] + jnp.mean(held_out[0])}
+    system = sweeps.training(loss, params, optax.sgd, data=data, batch_size=8, observe=observe)
+    lowered = compiled_program(system)
+    assert len(lowered.as_text()) < held_out[0].nbytes / 2
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < data[0].nbytes
+
+
+def test_written_out_products_are_computed_once():
+    """If XLA fused each layer into the terms of the next, the cost would grow exponentially."""
+
+    def flops(layers):
+        loss, params, data = regression([6] * layers)
+        system = sweeps.training(loss, params, optax.sgd, data=data)
+        return compiled_program(system).compile().cost_analysis()["flops"]
+
+    assert flops(5) < 4 * flops(3)
+
+
+def test_the_callers_arrays_are_left_alone():
+    loss, params, data = regression()
+    on_device = jax.tree.map(jnp.asarray, params)
+    system = sweeps.training(loss, on_device, optax.sgd, data=data)
+    expected = quiet_sweep(system, GRID, steps=3)
+    chex.assert_trees_all_equal(on_device, params)
+    data[0][:] = 0
+    assert quiet_sweep(system, GRID, steps=3).identical(expected)
+
+
+def test_lists_and_ints_give_the_tidy_result():
+    def losses(params, data, rates):
+        system = sweeps.training(
+            lambda w, batch: jnp.mean((w * batch[0] - batch[1]) ** 2) / 50,
+            params,
+            optax.sgd,
+            data=data,
+            batch_size=2,
+        )
+        return quiet_sweep(system, {"learning_rate": rates}, steps=4.0)["loss"].values
+
+    tidy = losses(jnp.ones(()), (jnp.arange(4.0), jnp.ones(4)), jnp.array([1.0, 2.0]))
+    np.testing.assert_array_equal(losses(1, ([0, 1, 2, 3], [1] * 4), range(1, 3)), tidy)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "grid", "message"),
+    [
+        ({}, {"lr": [0.1]}, "unexpected keyword argument 'lr'"),
+        ({}, GRID | {"b2": [0.9, 1, 0.99]}, r"b2 must be in \[0, 1\); got 1"),
+        ({}, GRID | {"b2": [1 - 1e-9]}, "b2 must be"),
+        ({}, {"learning_rate": [0.1, -1]}, "learning_rate must be"),
+        ({"loss_fn": jnp.square}, GRID, r"scalar loss.*shape \(2,\)"),
+        ({"optimizer": optax.sgd(0.1)}, GRID, "must be a function"),
+        ({"params": {"n": np.ones(2, int)}}, GRID, r"params\['n'\] is int64"),
+        ({"params": jax.random.normal}, GRID | {"seed": [0.5]}, "seed must hold integers"),
+        ({"batch_size": 2}, GRID, "needs data"),
+        ({"batch_size": 9, "data": np.ones(4)}, GRID, "batch_size.*1 to 4"),
+        ({"batch_size": 1, "data": (np.ones(4), np.ones(5))}, GRID, "equally many rows"),
+        ({"observe": {"loss": jnp.sum}}, GRID, "'loss' is defined twice"),
+    ],
+)
+def test_bad_input_is_named(arguments, grid, message):
+    usual = {"loss_fn": jnp.sum, "params": np.ones(2), "optimizer": optax_ada.amsgrad}
+    with pytest.raises((TypeError, ValueError), match=message):
+        quiet_sweep(sweeps.training(**usual | arguments), grid, steps=10**9, every=10**9)
