@@ -29,7 +29,8 @@ def diagnose_chain(
     """Regimes along the last axis of a warm-started sweep whose runs are too short to judge alone.
 
     Each run counts as one sample: the midrange of `observable` over its steps. It fails where
-    the grid is so coarse that this drifts by `tolerance` from one run to the next.
+    the grid is so coarse that this drifts by `tolerance` from one run to the next. A cycle
+    whose period divides `steps` looks settled from run to run: `spread` shows it.
 
     Args:
         system: As for `sweeps.sweep`, and so are `grid`, `steps` and `progress`.
@@ -39,8 +40,9 @@ def diagnose_chain(
         window: The neighbouring runs on which each is judged.
 
     Returns:
-        For each run: the sample, under the observable's name; its `period`, in runs; `lyapunov`,
-        per step, over the window; `diverged_at`; and `regime`. That is "settled" or "periodic" by
+        For each run: the sample, under the observable's name; its `period`, in runs; the
+        observable's `spread` within the run; `lyapunov`, per step, over the window;
+        `diverged_at`; and `regime`. That is "settled" or "periodic" by
         the period; without one, "drifting" if the samples only rise or fall, "chaotic" if a
         perturbation grows, and else "undetermined". The exponent can be high by 1e-4.
 
@@ -65,6 +67,7 @@ def diagnose_chain(
         values = records[observable]
         return {
             observable: values.min(1) / 2 + values.max(1) / 2,
+            "spread": np.ptp(values, axis=1),
             "lyapunov": records["_growth"].mean(1, dtype=float),
             "diverged_at": records["diverged_at"],
         }
@@ -82,12 +85,15 @@ def diagnose_chain(
     diverged = report["diverged_at"].values >= 0
     rises = np.diff(report[observable].values, append=np.nan)
     one_way = [~ndimage.maximum_filter1d(turned, window) for turned in (rises < 0, rises > 0)]
+    # The passage from one cycle to another has no period either, and grows, but is short.
+    lasting = ndimage.minimum_filter1d(period == 0, 2 * window + 1)
+    lasting = ndimage.maximum_filter1d(lasting, 2 * window + 1)
     conditions = {
         "diverged": diverged,
         "settled": period == 1,
         "periodic": period > 1,
         "drifting": one_way[0] | one_way[1],
-        "chaotic": grows,
+        "chaotic": grows & lasting,
     }
     regime = np.select(list(conditions.values()), list(conditions), "undetermined")
     dims = report["lyapunov"].dims

@@ -29,7 +29,9 @@ class Function(NamedTuple):
 def trace(function: Callable[..., Any], *args: Any) -> Function:
     closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
     # While its own wrapper of a NumPy constant lives, JAX 0.10 reuses it in the other precision.
-    consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in closed.consts]
+    consts = [
+        np.array(const) if isinstance(const, np.ndarray) else const for const in closed.consts
+    ]
     return Function(closed.jaxpr, consts, jax.tree.map(_spec, result))
 
 

@@ -39,7 +39,9 @@ def test_a_new_seed_trains_to_near_the_best_of_a_dense_sweep(optimizer, low, hig
     rate = dynamics.suggest_learning_rate(
         run(np.geomspace(low, high, 24), [0, 1, 2]), "held_out"
     ).rate
-    losses = run([rate, *np.geomspace(low, high, 60)], [11, 12, 13])["held_out"].mean(["seed", "step"])
+    losses = run([rate, *np.geomspace(low, high, 60)], [11, 12, 13])["held_out"].mean(
+        ["seed", "step"]
+    )
     assert losses[0] <= 1.1 * losses.min()
 
 
