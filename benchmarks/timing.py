@@ -7,15 +7,17 @@ import time
 import jax
 
 
-def race(rivals, rounds=7):
+def race(rivals, rounds=7, settle=True):
     """Median seconds of each rival's call. They take turns, so all meet the same machine noise.
 
     Each turn starts with an untimed call, which pays for the memory that the last rival freed.
+    Calls of a second or so need not `settle`, and only their first turn has one, to compile.
     """
     seconds = {name: [] for name in rivals}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, call in rivals.items():
-            jax.block_until_ready(call())
+            if settle or turn == 0:
+                jax.block_until_ready(call())
             seconds[name].append(once(call))
     return {name: statistics.median(times) for name, times in seconds.items()}
 

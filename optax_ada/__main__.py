@@ -4,6 +4,7 @@ import argparse
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure, SubFigure
 import optax_ada
 from optax_ada import _paper_figures, dynamics, plot, study, sweeps
 
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[str, tuple[str, Any, tuple[float, float]]] = {
     "amsgrad": ("AMSGrad", optax_ada.amsgrad, (1e-5, 1.0)),
     "adadelta": ("AdaDelta", optax_ada.adadelta, (1e-2, 1e3)),
 }

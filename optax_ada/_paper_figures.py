@@ -30,7 +30,7 @@ def draw(figure: Figure) -> None:
     print("Block structure at 10 epochs:")
     print(dynamics.blocks(report, min_runs=30).to_string(index=False, float_format="{:.4g}".format))
 
-    figures = {
+    figures: dict[str, tuple[xr.Dataset, list[_Span], list[_Span]]] = {
         "Figure 1: 100 epochs": (hundred, [(0, 8), (0, 1.6)], [(0.8, 0.81), (2, 2.01)]),
         "Figure 2: 5 epochs": (five, [(0, 4), (0.8, 1.2), (1.6, 2.2), (3, 4)], []),
         "Figure 3: 10 epochs": (ten, _BLOCKS, []),

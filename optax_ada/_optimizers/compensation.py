@@ -113,7 +113,7 @@ def _settle(updates: Any, carries: Any, grads: Any, params: Any) -> tuple[Any, A
             update = update.astype((grad if has_gradient else param).dtype)
         sent.append(update)
         carried.append(carry)
-    return structure.unflatten(sent), structure.unflatten(carried)
+    return jax.tree.unflatten(structure, sent), jax.tree.unflatten(structure, carried)
 
 
 @jax.jit

@@ -80,7 +80,7 @@ def from_torch(
 
     sources = _sources(entries, next(iter(moments.values())), params, to_tree)
     decay = _torch_decay(groups, sources, is_adadelta, decoupled_weight_decay)
-    decays = () if is_adadelta else _shared(groups, "betas")
+    decays: Any = () if is_adadelta else _shared(groups, "betas")
     if is_adadelta:
         tx = adadelta(learning_rate, _shared(groups, "rho"), _shared(groups, "eps"), **decay)
     else:
@@ -139,7 +139,9 @@ def _sources(entries: dict[Any, Any], moment: str, params: Any, to_tree: Any) ->
             "to_tree must only rearrange: it drops, repeats, scales or adds values, which would "
             "change the steps."
         )
-    return jax.tree.structure(params).unflatten(values.astype(int) for values in sources)
+    return jax.tree.unflatten(
+        jax.tree.structure(params), [values.astype(int) for values in sources]
+    )
 
 
 def _torch_decay(

@@ -26,8 +26,12 @@ def filled(
         values = leaves_like(getattr(state, name), tree, f"the converted {name}")
         if any(value is None or not np.isfinite(value).all() for value in values):
             raise ValueError(f"The stored {name} is missing or not finite for some parameters.")
-        fields[name] = structure.unflatten(
-            zero + jnp.asarray(value, zero.dtype) for zero, value in zip(zeros, values, strict=True)
+        fields[name] = jax.tree.unflatten(
+            structure,
+            [
+                zero + jnp.asarray(value, zero.dtype)
+                for zero, value in zip(zeros, values, strict=True)
+            ],
         )
     for name, decay in zip(("mean_log_b1", "mean_log_b2"), decays, strict=False):
         fields[name] = log_decay(jnp.asarray(1 - decay, getattr(state, name).dtype))

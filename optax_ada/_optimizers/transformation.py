@@ -130,7 +130,7 @@ def _update_tree(
     leaves = zip(
         leaves_like(trees[0], grads, "gradients"),
         leaves_like(trees[0], params, "params"),
-        zip(*map(structure.flatten_up_to, trees), strict=True),
+        zip(*map(jax.tree.leaves, trees), strict=True),
         strict=True,
     )
     # All scalar work is done here, once: compile time grows with each operation on a leaf.
@@ -152,10 +152,10 @@ def _update_tree(
         updates.append(update)
         new_moments.append(moments)
     new_trees = {
-        name: structure.unflatten(moments[position] for moments in new_moments)
+        name: jax.tree.unflatten(structure, [moments[position] for moments in new_moments])
         for position, name in enumerate(rule.moments)
     }
-    return structure.unflatten(updates), state._replace(**new_trees)
+    return jax.tree.unflatten(structure, updates), state._replace(**new_trees)
 
 
 # Jitted so that leaves of one shape are traced and lowered once.

@@ -31,7 +31,8 @@ def check_trainable(params: Any) -> None:
 
 def leaves_like(reference: Any, tree: Any, name: str) -> list[Any]:
     """The leaves of `tree`, checked against those of `reference`. None may stand for a subtree."""
-    entries, structure = jax.tree.flatten_with_path(reference)
+    entries = jax.tree.leaves_with_path(reference)
+    structure: Any = jax.tree.structure(reference)
 
     def spread_none(node: Any, expected: Any) -> Any:
         return jax.tree.map(lambda _: None, expected) if node is None else node

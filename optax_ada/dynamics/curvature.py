@@ -41,11 +41,11 @@ def sharpness(
     leaves, structure = jax.tree.flatten(params)
     weights = [jnp.asarray(leaf, jnp.result_type(leaf, 1.0)) for leaf in leaves]
     real = jnp.result_type(float)
-    factors = (
-        [1.0] * len(leaves) if preconditioner is None else structure.flatten_up_to(preconditioner)
-    )
+    factors = [1.0] * len(leaves) if preconditioner is None else jax.tree.leaves(preconditioner)
     roots = list(map(jnp.sqrt, factors))
-    _, product = jax.linearize(jax.grad(lambda w: loss_fn(structure.unflatten(w))), weights)
+    _, product = jax.linearize(
+        jax.grad(lambda w: loss_fn(jax.tree.unflatten(structure, w))), weights
+    )
 
     def unit(vector: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
         length = jnp.sqrt(inner_product(vector, vector, real))
@@ -113,7 +113,7 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
 
 
 def _gains(tx: optax.GradientTransformation, state: TrainingState) -> tuple[Any, Any]:
-    """How far each weight moves for a small gradient that is steady, and for one that alternates."""
+    """How far each weight moves for a small steady gradient, and for an alternating one."""
     moments, rebuild = floats_of(state.opt_state)
     zeros = optax.tree.zeros_like(state.params)
 

@@ -35,7 +35,7 @@ def diagnose(
           "undetermined", and the `reason` for it.
         - `period`: 1 at a fixed point, 0 where there is none.
         - `lyapunov`, `lyapunov_error` and `diverged_at`, as from `lyapunov`.
-        - Of the motion: its `amplitude`; its `straightness`, from 0 to 1; and how `broadband` it is.
+        - Of the motion: its `amplitude`, its `straightness` (0 to 1) and how `broadband` it is.
         - Each scalar observable of the step, averaged over the last quarter of the window.
         - `fit`, if there is an `error` or else a `loss`: the share of its first value that is gone.
           A dead network is settled too, and only this tells it from a trained one.

@@ -122,7 +122,7 @@ def _first_and_final(runs: xr.Dataset, metric: str, axis: str) -> tuple[float, x
     dims = {dim for dim, size in values.sizes.items() if size > 1}
     if axis not in dims or "step" not in values.dims or dims - {axis, "seed", "step"}:
         raise ValueError(
-            f"Need {metric!r} over several values of {axis!r}, over step, and optionally over seed; "
+            f"Need {metric!r} over several values of {axis!r}, over step, and perhaps seed; "
             f"got {dict(values.sizes)}. Pick one value of any other axis with runs.sel."
         )
     last = max(1, round(values.sizes["step"] * _LAST_SHARE))

@@ -64,7 +64,9 @@ def floats_of(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], A
 
     def rebuild(floats: list[jax.Array]) -> Any:
         new = iter(floats)
-        return structure.unflatten(next(new) if is_inexact(leaf) else leaf for leaf in leaves)
+        return jax.tree.unflatten(
+            structure, [next(new) if is_inexact(leaf) else leaf for leaf in leaves]
+        )
 
     return list(filter(is_inexact, leaves)), rebuild
 

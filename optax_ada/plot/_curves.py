@@ -27,7 +27,8 @@ def loss(
         >>> from optax_ada import plot, sweeps
         >>> system = sweeps.training(lambda w: w**2, 1.0, optax.sgd)
         >>> grid = {"learning_rate": [0.001, 0.01, 0.1]}
-        >>> plot.loss(sweeps.sweep(system, grid, steps=9, progress=False), suggestion=0.1).get_xscale()
+        >>> runs = sweeps.sweep(system, grid, steps=9, progress=False)
+        >>> plot.loss(runs, suggestion=0.1).get_xscale()
         'log'
     """
     values = pick(runs, variable)
@@ -65,7 +66,8 @@ def lyapunov(report: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> from optax_ada import dynamics, plot, study
         >>> grid = {"learning_rate": [0.2, 0.7, 1.2]}
-        >>> report = dynamics.diagnose(study.error_map(), grid, steps=900, transient=99, progress=False)
+        >>> system = study.error_map()
+        >>> report = dynamics.diagnose(system, grid, steps=900, transient=99, progress=False)
         >>> plot.lyapunov(report).get_ylabel()
         'Lyapunov exponent per step'
     """

@@ -179,7 +179,7 @@ class Job:
         diverged_at: np.ndarray,
         pieces: list[results.Arrays],
     ) -> None:
-        """Stores a segment's records, or gathers them in `pieces` until there is a run to sum up."""
+        """Stores a segment's records, or gathers them in `pieces` until a run is whole."""
         real = runs < self.grid.size
         rows, records = runs[real], {name: array[real] for name, array in records.items()}
         if not self._summarize:

@@ -64,7 +64,7 @@ def attach_folder(job: Job, folder: ResumeFolder) -> None:
 def _replays(job: Job, folder: ResumeFolder) -> bool:
     """Whether most stored runs, of a few tasks, come out the same. Chaotic ones cannot."""
     saved = folder.saved_tasks()
-    agreeing = []
+    agreeing: list[bool] = []
     for task in saved[:: max(1, len(saved) // _REPLAYED_TASKS)]:
         rows = {name: array[job.plan.rows(task)] for name, array in job.arrays.items()}
         stored = {name: np.zeros_like(array) for name, array in rows.items()}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -169,7 +168,7 @@ def _snapshot(tree: Any) -> Any:
 
 def _trainable(params: Any) -> Any:
     def as_float(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, numbers.Number) and not isinstance(leaf, np.floating):
+        if isinstance(leaf, int | float | complex | np.integer):
             return np.asarray(leaf * 1.0)
         if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)):
             raise TypeError(

@@ -17,7 +17,7 @@ _CPU_WORK, _CPU_MOST_LANES = 3 * 2**17, 512
 _GPU_WORK, _GPU_MOST_LANES = 2**26, 2**17
 # With the runs last, kernels are fewer and cheaper to call.
 _VECTOR_WORK = 2**15
-_GPU_MEMORY_SHARE = 0.5
+_CPU_MEMORY = 2**29
 _STEPS_IN_A_COMPILE = 4096
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
 
@@ -43,14 +43,14 @@ def chunk_size(system: TracedSystem, device: jax.Device, grid: Grid, schedule: S
     """
     work = max(system.work, 1)
     if device.platform == "cpu":
-        budget, lanes = _CPU_WORK, _CPU_MOST_LANES
+        budget, memory = _CPU_WORK, _CPU_MEMORY
+        lanes = min(budget // work, _CPU_MOST_LANES)
+        if system.is_small:
+            lanes = max(min(lanes, max(_VECTOR_WORK // work, 2 * LEAST_VECTOR)), LEAST_VECTOR)
     else:
-        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) * _GPU_MEMORY_SHARE
-        budget, lanes = _GPU_WORK, min(_GPU_MOST_LANES, int(memory // max(system.peak_bytes, 1)))
-    full = power_of_two_within(min(lanes, budget // work))
-    if device.platform == "cpu" and system.is_small:
-        wanted = max(power_of_two_within(_VECTOR_WORK // work), 2 * LEAST_VECTOR)
-        full = max(min(full, wanted), LEAST_VECTOR)
+        budget, memory = _GPU_WORK, (device.memory_stats() or {}).get("bytes_limit", 2**33) // 2
+        lanes = min(budget // work, _GPU_MOST_LANES)
+    full = power_of_two_within(min(lanes, memory // max(system.peak_bytes, 1)))
     depth = grid.shape[-1] if schedule.warm_start else 1
     each = math.ceil(grid.size / depth / (len(workers()) * jax.process_count()))
     needed = power_of_two_within(2 * each - 1)

@@ -188,8 +188,8 @@ def _flat_shape(spec: Any) -> tuple[int, ...]:
 
 def _mark(diverged_at: jax.Array, arrays: list[jax.Array], t: jax.Array) -> jax.Array:
     """Sets `diverged_at` to `t` in lanes where an array is, for the first time, not finite."""
-    finite = [jnp.isfinite(array) for array in arrays if is_inexact(array)]
-    healthy = functools.reduce(
-        jnp.logical_and, [x.all(1) if x.ndim > 1 else x for x in finite], True
-    )
-    return jnp.where((diverged_at == NEVER) & ~jnp.asarray(healthy), t, diverged_at)
+    first_time = diverged_at == NEVER
+    broken = jnp.zeros_like(first_time)
+    for array in filter(is_inexact, arrays):
+        broken |= ~jnp.isfinite(array).all(tuple(range(1, array.ndim)))
+    return jnp.where(first_time & broken, t, diverged_at)

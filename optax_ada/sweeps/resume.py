@@ -6,13 +6,13 @@ it ends, its state. Files are replaced atomically, and the zip format's checksum
 
 import json
 import os
-import tempfile
 import uuid
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import jax
 import numpy as np
 
 from optax_ada.sweeps.program import Lanes
@@ -100,11 +100,12 @@ class ResumeFolder:
         return self.path / f"task-{task}.npz"
 
     def _write(self, file: Path, write: Callable[[IO[bytes]], Any]) -> None:
-        with tempfile.NamedTemporaryFile(dir=self.path, suffix=".partial", delete=False) as stream:
+        partial = file.with_suffix(f".partial-{jax.process_index()}")
+        with partial.open("wb") as stream:
             write(stream)
             stream.flush()
             os.fsync(stream.fileno())
-        os.replace(stream.name, file)
+        partial.replace(file)
 
 
 def _leaves(lanes: Lanes) -> list[Any]:

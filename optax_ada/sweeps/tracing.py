@@ -52,6 +52,8 @@ class TracedSystem:
     """
 
     def __init__(self, system: System, point: Mapping[str, ShapeDtypeStruct]):
+        self._structure: Any = None
+
         def init(point: Any) -> list[jax.Array]:
             leaves, self._structure = jax.tree.flatten(system.init(**point))
             self._key_types = [leaf.dtype if is_key(leaf) else None for leaf in leaves]
@@ -62,7 +64,7 @@ class TracedSystem:
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise TypeError("A system's step must return (state, {name: array}).")
             leaves, structure = jax.tree.flatten(result[0])
-            if structure != self._structure:
+            if self._structure != structure:
                 raise TypeError(
                     f"step returned the state {structure}; init gave {self._structure}."
                 )
@@ -132,16 +134,19 @@ class TracedSystem:
         return [jnp.broadcast_to(leaf, spec.shape).astype(spec.dtype) for leaf, spec in pairs]
 
     def unpack(self, state: list[Any]) -> Any:
-        return self._structure.unflatten(
-            leaf if dtype is None else jax.random.wrap_key_data(leaf, dtype=dtype)
-            for leaf, dtype in zip(state, self._key_types, strict=True)
+        return jax.tree.unflatten(
+            self._structure,
+            [
+                leaf if dtype is None else jax.random.wrap_key_data(leaf, dtype=dtype)
+                for leaf, dtype in zip(state, self._key_types, strict=True)
+            ],
         )
 
     def _observables(self, seen: Any, source: str) -> dict[str, jax.Array]:
         """Real arrays of 32 bits or more, since netCDF stores no others."""
         if not isinstance(seen, Mapping) or not all(isinstance(name, str) for name in seen):
             raise TypeError(f"{source} must give its observables as {{name: array}}; got {seen!r}.")
-        arrays = {}
+        arrays: dict[str, jax.Array] = {}
         for name, value in seen.items():
             try:
                 array = jnp.asarray(value)

@@ -49,8 +49,8 @@ def check_sharding(kind):
                 np.testing.assert_allclose(result[0][0], expected[0], rtol=1e-6)
 
             def local(params, tx=tx):
-                def step(state, _):
-                    return tx.update(params, state, params)[::-1]
+                def step(carried, _):
+                    return tx.update(params, carried, params)[::-1]
 
                 return jax.lax.scan(step, tx.init(params), length=2)[1][0][0]
 

@@ -1,6 +1,7 @@
 """Small systems, and runs written by hand."""
 
 import contextlib
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def regression(widths=(3, 7, 2), rows=12):
     rng = np.random.default_rng(0)
     params = [
         {"w": rng.standard_normal((a, b)) / a**0.5, "b": np.zeros(b)}
-        for a, b in zip(widths, widths[1:], strict=False)
+        for a, b in itertools.pairwise(widths)
     ]
     data = rng.standard_normal((rows, widths[0])), rng.standard_normal((rows, widths[-1]))
 

@@ -1,5 +1,7 @@
 """Sweeps of training against the same runs written by hand."""
 
+import types
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import optax_ada
 from optax_ada import sweeps
 from optax_ada.sweeps import engine, plan
 from optax_ada.sweeps.grid import Grid, Schedule
+from optax_ada.sweeps.program import Program
 from tests import digits
 from tests.sweeps.support import by_hand, counted_compiles, quiet_sweep, regression
 
@@ -192,6 +195,23 @@ def test_written_out_products_are_computed_once():
         return compiled_program(system).compile().cost_analysis()["flops"]
 
     assert flops(5) < 4 * flops(3)
+
+
+def test_the_gpu_program_and_its_chunk():
+    loss, params, data = regression()
+    system = sweeps.training(loss, params, optax.adam, data=data)
+    job = engine.Job(system, Grid(GRID), Schedule(5, 0, 1, False), None)
+
+    def chunk(memory):
+        card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
+        return plan.chunk_size(job.traced, card, job.grid, job.schedule)
+
+    assert chunk(2**36) >= 2**16
+    assert 2**24 < chunk(2**26) * job.traced.peak_bytes <= 2**25
+    job.program = Program(job.traced, job.plan.chunk, "gpu")
+    job.run(range(1), progress=False)
+    expected, _ = by_hand(loss, params, optax.adam(RATES[1]), [data] * 5)
+    np.testing.assert_allclose(job.arrays["loss"][1], expected, rtol=1e-5)
 
 
 def test_the_callers_arrays_are_left_alone():
