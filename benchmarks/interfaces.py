@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 from benchmarks.optimizers import arrays, donating, pairs, step_of, stepping
 from benchmarks.timing import duration, race, race_cold, row, speedup, table
@@ -37,6 +36,8 @@ def in_vmap(make, width):
 
 
 def in_flax(make, width):
+    from flax import nnx  # Here, so that the other sections run where NNX lags behind JAX.
+
     rngs, inputs = nnx.Rngs(0), jnp.ones((11, width))
     model = nnx.Sequential(*(nnx.Linear(width, width, rngs=rngs) for _ in range(2)))
     optimizer = nnx.Optimizer(model, make(1e-3), wrt=nnx.Param)

@@ -78,7 +78,11 @@ def from_torch(
         raise ValueError("A scheduler cycles this run's b1, which torch corrects for differently.")
     learning_rate = stored_rate if learning_rate is None else learning_rate
 
-    sources = _sources(entries, next(iter(moments.values())), params, to_tree)
+    try:
+        sources = _sources(entries, next(iter(moments.values())), params, to_tree)
+    except (KeyError, ValueError) as error:
+        error.add_note(f"to_tree was given the keys {list(entries)}; `names` sets them.")
+        raise
     decay = _torch_decay(groups, sources, is_adadelta, decoupled_weight_decay)
     decays: Any = () if is_adadelta else _shared(groups, "betas")
     if is_adadelta:

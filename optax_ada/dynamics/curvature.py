@@ -1,6 +1,7 @@
 """How sharp is the loss, and how much sharpness can the optimizer bear?"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ada.dynamics.tangents import finite_or_zero, floats_of, inner_product, random_like
+from optax_ada.dynamics.vectors import (
+    finite_or_zero,
+    floats_of,
+    forward_differentiable,
+    inner_product,
+    random_like,
+)
 from optax_ada.sweeps.grid import whole_number
 from optax_ada.sweeps.model_training import TrainingState, TrainingSystem
 from optax_ada.sweeps.system import System
@@ -43,9 +50,8 @@ def sharpness(
     real = jnp.result_type(float)
     factors = [1.0] * len(leaves) if preconditioner is None else jax.tree.leaves(preconditioner)
     roots = list(map(jnp.sqrt, factors))
-    _, product = jax.linearize(
-        jax.grad(lambda w: loss_fn(jax.tree.unflatten(structure, w))), weights
-    )
+    gradient = jax.grad(lambda leaves: loss_fn(jax.tree.unflatten(structure, leaves)))
+    _, product = jax.linearize(forward_differentiable(gradient), weights)
 
     def unit(vector: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
         length = jnp.sqrt(inner_product(vector, vector, real))
@@ -99,32 +105,38 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
         def loss(params: Any) -> jax.Array:
             return training.full_loss(params, state.model_state)
 
-        steady, alternating = _gains(training.optimizer(**point), state)
+        steady, alternating = _gains(training.optimizer(**point), state, loss)
         rate = point.get("learning_rate", 1.0)
         scale = jax.tree.unflatten(jax.tree.structure(state.params), [g / rate for g in steady])
+        # An optimizer that is between updates, as MultiSteps is, does not respond at all.
+        unknown = jnp.where(optax.tree.sum(steady) > 0, 0, jnp.nan)
+        preconditioned = sharpness(loss, state.params, scale, iterations=iterations) + unknown
         return {
             **(training.observe(state, **point) if training.observe else {}),
             "sharpness": sharpness(loss, state.params, iterations=iterations),
-            "preconditioned_sharpness": sharpness(loss, state.params, scale, iterations=iterations),
+            "preconditioned_sharpness": preconditioned,
             "stability_threshold": 2 / rate * optax.tree.sum(steady) / optax.tree.sum(alternating),
         }
 
     return dataclasses.replace(system, observe=observe)
 
 
-def _gains(tx: optax.GradientTransformation, state: TrainingState) -> tuple[Any, Any]:
+def _gains(tx: optax.GradientTransformation, state: TrainingState, loss: Any) -> tuple[Any, Any]:
     """How far each weight moves for a small steady gradient, and for an alternating one."""
-    moments, rebuild = floats_of(state.opt_state)
+    value, grad = jax.value_and_grad(loss)(state.params)
+    extras = {"params": state.params, "value": value, "grad": grad, "value_fn": loss}
+    step = functools.partial(optax.with_extra_args_support(tx).update, **extras)
+    # The scale that counts includes this step's gradient. At step 0 there is no other.
+    moments, rebuild = floats_of(step(grad, state.opt_state)[1])
     zeros = optax.tree.zeros_like(state.params)
 
     def update(grads: Any, moments: list[jax.Array]) -> Any:
-        updates, new = tx.update(grads, rebuild(moments), state.params)
+        updates, new = step(grads, rebuild(moments))
         return jax.tree.leaves(updates), floats_of(new)[0]
 
-    _, respond = jax.linearize(update, zeros, moments)
     carried, responses = optax.tree.zeros_like(moments), []
     for impulse in (optax.tree.ones_like(zeros), zeros, zeros):
-        response, carried = respond(impulse, carried)
+        response, carried = jax.jvp(update, (zeros, moments), (impulse, carried))[1]
         responses.append([-finite_or_zero(leaf).real.astype(float) for leaf in response])
 
     def total(sign: int) -> Any:

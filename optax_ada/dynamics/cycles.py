@@ -8,8 +8,6 @@ from optax_ada.dynamics import periods
 _CONTRACTING_TOLERANCE = 1e-4
 # The most cycles over which rounding is taken to add up. A neutral direction allows any number.
 _MAGNIFICATION = 1000.0
-# In 16 bits, magnified rounding would be most of the position's size.
-_MOST_DOUBT = 0.02
 _RIDING_TOLERANCE, _LONGEST_RIDING = 1e-3, 64
 
 
@@ -29,11 +27,11 @@ def find(
     # A slow drift repeats from one step to the next, but adds up.
     period[(period == 1) & (np.ptp(orbit, axis=2).max(0) > 2 * tolerance * scale)] = 0
     (late,) = np.nonzero((period == 0) & contracting)
-    period[late], mismatch[late] = _approached(orbit[:, late], scale[late], tolerance)
+    period[late], mismatch[late] = _approached(orbit[:, late], scale[late])
 
     # Just below a doubling, rounding or a slow approach makes period p repeat only after 2p.
     cycles_left = np.clip(-1 / (np.minimum(exponent, -1e-30) * period), 1, _MAGNIFICATION)
-    doubt = np.minimum(4 * np.maximum(mismatch, eps * scale) * cycles_left, _MOST_DOUBT * scale)
+    doubt = 4 * np.maximum(mismatch, eps * scale) * cycles_left
     shortest = period.copy()
     for length in np.unique(period[period > 1]):
         (rows,) = np.nonzero(period == length)
@@ -43,12 +41,10 @@ def find(
     return shortest, (shortest != period) & ~(contracting & (cycles_left < _MAGNIFICATION))
 
 
-def _approached(
-    orbit: np.ndarray, scale: np.ndarray, tolerance: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _approached(orbit: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Periods at the looser tolerance, of orbits that come visibly closer to repeating."""
     early, late = np.array_split(orbit, 2, axis=2)
-    period, mismatch = periods.shortest_period(late, max(_CONTRACTING_TOLERANCE, tolerance) * scale)
+    period, mismatch = periods.shortest_period(late, _CONTRACTING_TOLERANCE * scale)
     for length in np.unique(period[period > 0]):
         (rows,) = np.nonzero(period == length)
         period[rows[~(mismatch[rows] < 0.8 * periods.mismatch(early[:, rows], length))]] = 0

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
@@ -51,8 +50,8 @@ def diagnose(
     schedule = exponents.window_schedule(steps, transient, warm_start)
     traced = engine.traced(system, Grid(grid))
     types = [spec.dtype for spec in traced.position.result] or [np.dtype(np.float32)]
-    coarsest = max(types, key=lambda dtype: float(jnp.finfo(dtype).eps))
-    eps, tolerance = float(jnp.finfo(coarsest).eps), series.relative_tolerance(coarsest)
+    coarsest = max(types, key=series.rounding_step)
+    eps, tolerance = series.rounding_step(coarsest), series.relative_tolerance(coarsest)
     noisy = system.noisy or traced.has_key
 
     def summarize(records: Arrays) -> Arrays:

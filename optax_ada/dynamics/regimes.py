@@ -16,6 +16,7 @@ VERDICTS = (
     ("periodic", "oscillates steadily about a centre that drifts"),
     ("drifting", "keeps its direction"),
     ("drifting", "moves smoothly, and is slowing down"),
+    ("undetermined", "its swings grow exponentially: it may be diverging"),
     ("undetermined", "kept moving by random batches or keys"),
     ("undetermined", "the quarters of the window disagree: use a longer transient"),
     ("quasiperiodic", "a zero exponent and a spectrum of lines, but no period"),
@@ -50,6 +51,7 @@ class _Motion:
         halved = speeds[:, -1] <= speeds[:, 0] / 2
         self.slowing = falling & halved
         self.spread = speeds.max(1) / speeds.min(1)
+        self.exploding = rising & (self.spread > 10)
         norms, first_norm = records["_scales"][:, -length:, 0], records["_scales"][:, 0, 1]
         # A run that closes in on 0 has no size of its own to be judged by.
         self.scale = np.maximum(norms.max(1), np.where(halved, first_norm, 0)).astype(float)
@@ -94,6 +96,7 @@ def classify(records: Arrays, eps: float, tolerance: float, noisy: bool) -> Arra
         riding > 0,
         motion.straight,
         motion.smooth & motion.slowing & (not noisy),
+        stretching & motion.exploding,
         np.full(len(period), noisy),
         ~motion.sustained | ((quarters.max(1) * window > 4 * _GROWTH) & ~stretching),
         lines,

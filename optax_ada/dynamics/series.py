@@ -45,10 +45,13 @@ def by_rows(
     }
 
 
-def relative_tolerance(dtype: Any) -> float:
-    """How far apart two values of one cycle may be: 6e-6 in float32, 2e-12 in float64."""
+def rounding_step(dtype: Any) -> float:
+    """The type's relative precision. A margin around 16-bit rounding would swallow real motion."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return 0.0
-    info = jnp.finfo(dtype)
-    # In 16 bits, a margin would swallow real motion.
-    return float(info.eps) ** (0.75 if info.bits >= 32 else 1)
+    return min(float(jnp.finfo(dtype).eps), float(jnp.finfo(jnp.float32).eps))
+
+
+def relative_tolerance(dtype: Any) -> float:
+    """How far apart two values of one cycle may be: 2e-12 in float64, and else 6e-6."""
+    return rounding_step(dtype) ** 0.75

@@ -20,7 +20,7 @@ class Suggestion:
         rate: The rate to use: one of the grid's.
         reason: Why, in a sentence or two.
         score: The metric's final value at that rate, averaged over seeds.
-        best_rate: The rate with the lowest smoothed metric, however near the edge.
+        best_rate: The rate with the best smoothed metric, however near the edge.
         unstable_from: The lowest rate above the best at which some seed fails, or None.
         at_grid_end: Whether the best rate is the grid's first or last, so a better may lie beyond.
 
@@ -45,9 +45,13 @@ class Suggestion:
 
 
 def suggest_learning_rate(
-    runs: xr.Dataset, metric: str = "loss", *, axis: str = "learning_rate"
+    runs: xr.Dataset,
+    metric: str = "loss",
+    *,
+    maximize: bool | None = None,
+    axis: str = "learning_rate",
 ) -> Suggestion:
-    """The rate with the lowest final `metric`, at least a factor of 2 below the unstable edge.
+    """The rate with the best final `metric`, at least a factor of 2 below the unstable edge.
 
     The metric is averaged over the last tenth of the records, over a `seed` axis if there is one,
     and over rates within a factor of 1.5. The edge is the first rate above the best at which a
@@ -56,7 +60,8 @@ def suggest_learning_rate(
 
     Args:
         runs: A sweep over `axis`, and optionally `seed`.
-        metric: An observable for which lower is better, best a held-out loss.
+        metric: An observable, best a held-out loss.
+        maximize: Whether higher is better. You must say if the metric looks like an accuracy.
         axis: The name of the rate's axis.
 
     Example:
@@ -68,11 +73,17 @@ def suggest_learning_rate(
         >>> print(f"{dynamics.suggest_learning_rate(runs).rate:.2f}")
         0.06
     """
-    first, final = _first_and_final(runs, metric, axis)
+    sign = -1 if maximize else 1
+    first, final = _first_and_final(runs, metric, axis, sign)
     rates = final[axis].values.astype(float)
     scores, worst = final.mean("seed").values, final.max("seed").values
     if not np.isfinite(scores).any():
         raise ValueError(f"Every rate diverged, down to {rates[0]:.3g}: sweep lower rates.")
+    gains = (
+        first - scores.min() < (scores.max() - first) / 5 and 0 <= scores.min() <= scores.max() <= 1
+    )
+    if maximize is None and (gains or "acc" in metric.lower()):
+        raise ValueError(f"Is a higher {metric!r} better? Pass maximize=True or maximize=False.")
     lows = np.searchsorted(rates, rates / _SMOOTHING)
     highs = np.searchsorted(rates, rates * _SMOOTHING, "right")
     smoothed = np.array([scores[low:high].mean() for low, high in zip(lows, highs, strict=True)])
@@ -85,8 +96,8 @@ def suggest_learning_rate(
     clear = rates * _MARGIN <= (edge or np.inf)
     chosen = _lowest(np.where(clear, smoothed, np.inf)) if clear.any() else 0
 
-    seeds = final.sizes["seed"]
-    reason = f"Its final {metric} is {scores[chosen]:.3g}"
+    seeds, score = final.sizes["seed"], sign * float(scores[chosen])
+    reason = f"Its {metric} by step {runs['step'].values[-1]} is {score:.3g}"
     reason += f" over {seeds} seeds" if seeds > 1 else ""
     reason += ", the best" if chosen == best else f"; the best is at {rates[best]:.3g}"
     reason += f", and training fails from {edge:.3g}." if edge else ", and no higher rate fails."
@@ -101,7 +112,7 @@ def suggest_learning_rate(
     return Suggestion(
         float(rates[chosen]),
         reason,
-        float(scores[chosen]),
+        score,
         float(rates[best]),
         edge,
         low_end or high_end,
@@ -114,16 +125,23 @@ def _lowest(scores: np.ndarray) -> int:
     return int(ties[len(ties) // 2])
 
 
-def _first_and_final(runs: xr.Dataset, metric: str, axis: str) -> tuple[float, xr.DataArray]:
+def _first_and_final(
+    runs: xr.Dataset, metric: str, axis: str, sign: int
+) -> tuple[float, xr.DataArray]:
     """The metric's typical first value, and its final one by rate and seed: inf if diverged."""
     if metric not in runs:
         raise ValueError(f"metric must be one of {list(map(str, runs))}; got {metric!r}.")
-    values = runs[metric].astype(float)
+    values = sign * runs[metric].astype(float)
     dims = {dim for dim, size in values.sizes.items() if size > 1}
     if axis not in dims or "step" not in values.dims or dims - {axis, "seed", "step"}:
         raise ValueError(
             f"Need {metric!r} over several values of {axis!r}, over step, and perhaps seed; "
             f"got {dict(values.sizes)}. Pick one value of any other axis with runs.sel."
+        )
+    if runs["step"][-1] < (runs.attrs.get("steps", 0) - 1) / 2 or runs["step"][-1] == 0:
+        raise ValueError(
+            f"The last record is of step {runs['step'].values[-1]}, too early to judge a run by. "
+            "Use a smaller `every`, or steps = a multiple of it plus 1."
         )
     last = max(1, round(values.sizes["step"] * _LAST_SHARE))
     with np.errstate(all="ignore"):

@@ -1,7 +1,5 @@
 """A system that also carries a perturbation, and reports how it and the state move."""
 
-import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
+from optax_ada.dynamics.vectors import (
+    finite_or_zero,
+    floats_of,
+    forward_differentiable,
+    inner_product,
+    random_like,
+)
 from optax_ada.sweeps import engine
 from optax_ada.sweeps.grid import Grid, Schedule
 from optax_ada.sweeps.results import Summary
 from optax_ada.sweeps.running import summarized
 from optax_ada.sweeps.system import System
-from optax_ada.sweeps.tracing import inexact_leaves, is_inexact, is_key
+from optax_ada.sweeps.tracing import inexact_leaves, is_key
 
 PROJECTIONS = 2
 FIT_OBSERVABLES = ("error", "loss")
@@ -58,50 +63,6 @@ def run(
     return result.squeeze(list(settings), drop=True)
 
 
-def floats_of(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
-    """The leaves that can take a tangent, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree)
-
-    def rebuild(floats: list[jax.Array]) -> Any:
-        new = iter(floats)
-        return jax.tree.unflatten(
-            structure, [next(new) if is_inexact(leaf) else leaf for leaf in leaves]
-        )
-
-    return list(filter(is_inexact, leaves)), rebuild
-
-
-def random_like(
-    arrays: list[jax.Array], seed: int, unit_over: list[bool] | None = None
-) -> list[jax.Array]:
-    """Fixed normal draws, which all runs share. Those that `unit_over` marks have length 1."""
-    generator = np.random.RandomState(seed)
-    draws = [
-        generator.standard_normal(array.shape)
-        + (1j * generator.standard_normal(array.shape) if jnp.iscomplexobj(array) else 0)
-        for array in arrays
-    ]
-    marked = itertools.compress(draws, unit_over or [])
-    length = np.sqrt(sum(np.sum(abs(draw) ** 2) for draw in marked)) or 1
-    return [
-        jnp.asarray(np.asarray(draw / length, array.dtype))
-        for draw, array in zip(draws, arrays, strict=True)
-    ]
-
-
-def inner_product(left: list[jax.Array], right: list[jax.Array], dtype: Any) -> jax.Array:
-    def term(a: jax.Array, b: jax.Array) -> jax.Array:
-        if jnp.iscomplexobj(a):
-            return term(a.real, b.real) + term(a.imag, b.imag)
-        return jnp.sum(a.astype(dtype) * b.astype(dtype))
-
-    return sum(map(term, left, right), jnp.zeros((), dtype))
-
-
-def finite_or_zero(array: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(array), array, 0)
-
-
 def _with_tangent(system: System, traced: Any) -> System:
     inner_init, inner_step = system.init, system.step
     position = system.position or (lambda state: state)
@@ -136,7 +97,9 @@ def _with_tangent(system: System, traced: Any) -> System:
             new = jax.tree.map(lambda leaf: leaf if is_key(leaf) else jnp.asarray(leaf), new)
             return floats_of(new)[0], (new, seen)
 
-        _, pushed, (new, seen) = jax.jvp(advance, (floats,), (state.tangent,), has_aux=True)
+        _, pushed, (new, seen) = jax.jvp(
+            forward_differentiable(advance), (floats,), (state.tangent,), has_aux=True
+        )
         # A share of the seed in each step revives a direction that a stable stretch rounded away.
         afresh = t == _seed_at
         keep = jnp.where(afresh, 0, finite_or_zero(1 / state.length))

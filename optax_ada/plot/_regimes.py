@@ -56,6 +56,9 @@ def regime_map(report: xr.Dataset, variable: str = "regime", *, ax: Axes | None 
         ticks = y[:: -(-len(y) // 6)]
         ax.set_yticks(ticks, [f"{1 - float(f'{1 - tick:.1g}'):g}" for tick in ticks])
         ax.set_yticks([], minor=True)
+    elif len(y) <= 8:
+        ax.set_yticks(y, [f"{value:.3g}" for value in y])
+        ax.set_yticks([], minor=True)
     return ax
 
 

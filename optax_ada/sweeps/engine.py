@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -59,7 +60,16 @@ def traced(system: System, grid: Grid) -> TracedSystem:
             raise
     specs = {name: jax.ShapeDtypeStruct((), axis.dtype) for name, axis in grid.values.items()}
     settings = jax.enable_x64.value, jax.default_matmul_precision.value
-    return cached(system, (frozenset(specs.items()), settings), lambda: TracedSystem(system, specs))
+    key = frozenset(specs.items()), settings
+    try:
+        return cached(system, key, lambda: TracedSystem(system, specs))
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note(
+            "The grid's values are traced, so Python cannot branch on them. For a schedule, scale "
+            "one whose peak is 1: lambda t: learning_rate * schedule(t). For a choice that changes "
+            "the code, run one sweep for each value."
+        )
+        raise
 
 
 class Job:
@@ -114,7 +124,9 @@ class Job:
                 while True:
                     done, left = futures.wait(running, _REFRESH_SECONDS, futures.FIRST_EXCEPTION)
                     ends = [future.result() for future in done]
-                    bar.update(sum(map(self._runs_done, tasks, self._clocks.values())) - bar.n)
+                    runs = sum(map(self._runs_done, tasks, self._clocks.values()))
+                    bar.set_postfix_str("" if runs else "compiling", refresh=False)
+                    bar.update(runs - bar.n)
                     if not left:
                         return ends[0] if len(tasks) == 1 else None
         except BaseException:
@@ -198,5 +210,7 @@ class Job:
 
 def _progress_bar(runs: float, shown: bool) -> tqdm:
     # Plain text works in terminals and in notebooks, with or without widgets.
-    layout = "{percentage:3.0f}%|{bar}| {n:,.0f}/{total:,.0f} runs [{elapsed}<{remaining}]"
-    return tqdm(total=runs, disable=not shown, bar_format=layout, miniters=0, leave=True)
+    layout = "{percentage:3.0f}%|{bar}| {n:,.0f}/{total:,.0f} runs [{elapsed}<{remaining}{postfix}]"
+    # A log file keeps every redraw.
+    interval = _REFRESH_SECONDS if sys.stderr.isatty() else 5 * _REFRESH_SECONDS
+    return tqdm(total=runs, disable=not shown, bar_format=layout, mininterval=interval, miniters=0)

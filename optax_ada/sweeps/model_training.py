@@ -10,9 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ada.sweeps.grid import whole_number
-from optax_ada.sweeps.minibatches import batch_indices
+from optax_ada.sweeps import minibatches
 from optax_ada.sweeps.system import System, as_jax, name_of
+
+_NOT_FOR_OPTIMIZERS = {
+    "seed": "There is nothing to seed: give params as a function of a key, or give a batch_size.",
+    "batch_size": "batch_size changes shapes, so it cannot be an axis: make a system for each.",
+}
 
 
 class TrainingState(NamedTuple):
@@ -78,8 +82,8 @@ def training(
             "optimizer must be a function of the grid's values, such as optax_ada.amsgrad or "
             f"lambda learning_rate: optax.chain(...); got a {type(optimizer).__name__}."
         )
-    data = _snapshot(_examples(data))
-    batch_at = _batches(data, batch_size)
+    data = _snapshot(minibatches.as_arrays(data))
+    batch_at = minibatches.batches(data, batch_size)
     seeded = _is_function(params) or _is_function(model_state) or batch_size is not None
     params_from = _of_key(params, _trainable)
     model_state_from = _of_key(model_state, _snapshot)
@@ -89,13 +93,18 @@ def training(
         seed = point.pop("seed", 0) if seeded else 0
         if not jnp.issubdtype(jnp.result_type(seed), jnp.integer):
             raise TypeError(f"The grid's seed must hold integers; got {jnp.result_type(seed)}.")
-        return seed, optimizer(**point)
+        try:
+            return seed, optimizer(**point)
+        except TypeError as error:
+            for name in _NOT_FOR_OPTIMIZERS.keys() & point.keys():
+                error.add_note(_NOT_FOR_OPTIMIZERS[name])
+            raise
 
     def evaluate(batch: tuple[Any, ...], carried: Any, weights: Any) -> tuple[Any, Any]:
         return _loss_and_state(loss_fn(weights, *batch, *[carried] * stateful), stateful)
 
     def full_loss(weights: Any, carried: Any) -> jax.Array:
-        return evaluate(_batches(data, None)(0, 0), carried, weights)[0]
+        return evaluate(minibatches.batches(data, None)(0, 0), carried, weights)[0]
 
     def init(**point: Any) -> TrainingState:
         seed, tx = split(point)
@@ -110,7 +119,7 @@ def training(
         grads = jax.tree.map(jnp.conj, grads)
         updates, opt_state = optax.with_extra_args_support(tx).update(
             grads,
-            state.opt_state,
+            _with_current_hyperparameters(state, tx),
             state.params,
             value=loss,
             grad=grads,
@@ -133,10 +142,27 @@ def training(
         observe=None if observe is None else observe_state,
         position=lambda state: state.params,
         check=lambda **point: split(point),
-        noisy=batch_size is not None and batch_size < _rows(data),
+        noisy=batch_size is not None and batch_size < minibatches.count_rows(data),
         description=f"training of {name_of(loss_fn)} by {name_of(optimizer)}"
         + ("" if batch_size is None else f" in batches of {batch_size}"),
     )
+
+
+def _with_current_hyperparameters(state: TrainingState, tx: Any) -> optax.OptState:
+    """`inject_hyperparams` keeps its values in the state, so a warm start would carry them."""
+
+    def injects(node: Any) -> bool:
+        return hasattr(node, "hyperparams") and hasattr(node, "inner_state")
+
+    def refreshed(old: Any, new: Any) -> Any:
+        if not injects(old):
+            return old
+        inner = jax.tree.map(refreshed, old.inner_state, new.inner_state, is_leaf=injects)
+        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    if not any(map(injects, jax.tree.leaves(state.opt_state, is_leaf=injects))):
+        return state.opt_state
+    return jax.tree.map(refreshed, state.opt_state, tx.init(state.params), is_leaf=injects)
 
 
 def _loss_and_state(result: Any, stateful: bool) -> tuple[Any, Any]:
@@ -181,40 +207,3 @@ def _trainable(params: Any) -> Any:
     if not jax.tree.leaves(params):
         raise ValueError("params holds no arrays.")
     return _snapshot(jax.tree.map_with_path(as_float, params))
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node[:1])))
-
-
-def _examples(data: Any) -> Any:
-    return jax.tree.map(
-        lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf),
-        data,
-        is_leaf=_is_list_of_numbers,
-    )
-
-
-def _rows(data: Any) -> int:
-    shapes = [leaf.shape for leaf in jax.tree.leaves(data)]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        raise ValueError(f"The arrays of data must have equally many rows; got shapes {shapes}.")
-    return shapes[0][0]
-
-
-def _batches(data: Any, batch_size: int | None) -> Callable[[Any, Any], tuple[Any, ...]]:
-    """Returns what follows `params` among the arguments of the loss, by step and seed."""
-    if data is None:
-        if batch_size is not None:
-            raise ValueError("batch_size needs data to draw batches from.")
-        return lambda t, seed: ()
-    if batch_size is None:
-        return lambda t, seed: (as_jax(data),)
-    size = _rows(data)
-    batch_size = whole_number("batch_size", batch_size, 1, size)
-
-    def batch_at(t: Any, seed: Any) -> tuple[Any, ...]:
-        rows = batch_indices(size, batch_size, t, seed)
-        return (jax.tree.map(lambda array: array[rows], as_jax(data)),)
-
-    return batch_at

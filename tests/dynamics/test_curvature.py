@@ -29,7 +29,8 @@ def test_amsgrad_on_a_network():
     system = dynamics.with_sharpness(sweeps.training(LOSS, PARAMS, optax_ada.amsgrad, data=DATA))
     run = quiet_sweep(system, {"learning_rate": [0.01]}, steps=21, every=20).isel(step=1).squeeze()
     state = sweeps.final_state(system, {"learning_rate": 0.01}, steps=20)
-    scale = 1 / (jnp.sqrt(ravel_pytree(optax.tree.get(state.opt_state, "nu_max"))[0]) + 1e-8)
+    following = sweeps.final_state(system, {"learning_rate": 0.01}, steps=21)
+    scale = 1 / (jnp.sqrt(ravel_pytree(optax.tree.get(following.opt_state, "nu_max"))[0]) + 1e-8)
     assert run["sharpness"] == pytest.approx(top_eigenvalue(state.params), rel=1e-3)
     assert run["preconditioned_sharpness"] == pytest.approx(
         top_eigenvalue(state.params, scale), 1e-3
@@ -55,3 +56,8 @@ def test_momentum_diverges_where_the_threshold_says(nesterov, critical):
 def test_needs_a_loss():
     with pytest.raises(TypeError, match=r"sweeps\.training"):
         dynamics.with_sharpness(logistic())
+
+
+def test_an_optimizer_with_a_line_search():
+    system = dynamics.with_sharpness(sweeps.training(lambda w: 3 * w**2, 1.0, optax.lbfgs))
+    assert quiet_sweep(system, {"learning_rate": [1.0]}, steps=1)["sharpness"] == pytest.approx(6)

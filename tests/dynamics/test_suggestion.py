@@ -70,3 +70,14 @@ def test_bad_input_is_named():
         dynamics.suggest_learning_rate(runs)
     with pytest.raises(ValueError, match="metric must be one of"):
         dynamics.suggest_learning_rate(runs, "accuracy")
+
+
+def test_an_accuracy_is_never_minimized_by_mistake():
+    runs = quiet_sweep(QUADRATIC, {"learning_rate": np.geomspace(1e-3, 0.115, 50)}, steps=99)
+    runs["hits"] = 1 / (1 + runs["loss"])
+    with pytest.raises(ValueError, match="maximize=True"):
+        dynamics.suggest_learning_rate(runs, "hits")
+    found = dynamics.suggest_learning_rate(runs, "hits", maximize=True)
+    assert found.score > 0.99
+    with pytest.raises(ValueError, match="step 0, too early"):
+        dynamics.suggest_learning_rate(runs.isel(step=[0]))

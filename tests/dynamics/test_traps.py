@@ -98,3 +98,21 @@ def test_minibatch_noise_is_not_chaos():
     assert report["regime"][0] == "drifting"
     assert set(report["regime"].values) <= {"drifting", "undetermined"}
     assert (abs(report["lyapunov"]) < 0.1).all()
+
+
+def test_slow_training_in_bfloat16_has_not_settled():
+    weights = jnp.linspace(1, 3, 50, dtype=jnp.bfloat16)
+    system = sweeps.training(lambda w: jnp.sum(w.astype(float) ** 2), weights, optax_ada.amsgrad)
+    assert verdicts(diagnose(system, {"learning_rate": [3e-5]})) == [("undetermined", 0)]
+
+
+def test_a_custom_vjp_does_not_stop_the_tangent():
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (same(x), None), lambda _, cotangent: (cotangent,))
+    system = sweeps.training(lambda w: same(w) ** 2 / 2, 1.0, optax.sgd)
+    report = diagnose(system, {"learning_rate": [0.01]})
+    assert report["lyapunov"].item() == pytest.approx(np.log(0.99), rel=1e-3)
+    assert dynamics.sharpness(lambda w: same(w) ** 2, 1.0) == pytest.approx(2)

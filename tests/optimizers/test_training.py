@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
 
 import optax_ada
@@ -57,6 +57,7 @@ def test_linen_train_state(make, rate):
 @both
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_nnx_optimizer(make, rate, dtype):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Linear(64, 64, param_dtype=dtype, rngs=rngs), nnx.relu, nnx.Linear(64, 10, rngs=rngs)

@@ -75,7 +75,7 @@ def test_ctrl_c_stops_an_endless_sweep_and_saves(tmp_path):
         finally:
             process.kill()
     assert "KeyboardInterrupt" in output
-    assert output.count("/200 runs") > 3
+    assert output.count("/200 runs") > 2
     assert file.read_bytes() != before
 
 

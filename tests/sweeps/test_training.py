@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import optax_ada
 from optax_ada import sweeps
@@ -126,6 +126,8 @@ def test_linen_model_with_a_convolution():
 
 
 def test_nnx_model_with_batch_statistics_and_dropout():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def build():
         rngs = nnx.Rngs(0)
         layers = (
@@ -250,6 +252,13 @@ def test_lists_and_ints_give_the_tidy_result():
         ({"optimizer": optax.sgd(0.1)}, GRID, "must be a function"),
         ({"params": {"n": np.ones(2, int)}}, GRID, r"params\['n'\] is int64"),
         ({"params": jax.random.normal}, GRID | {"seed": [0.5]}, "seed must hold integers"),
+        ({}, GRID | {"seed": [0]}, "nothing to seed"),
+        ({"data": [[1.0, "a"]]}, GRID, "must hold numbers"),
+        (
+            {"optimizer": optax.sgd},
+            GRID | {"momentum": [0.9], "nesterov": [True]},
+            "one sweep for each",
+        ),
         ({"batch_size": 2}, GRID, "needs data"),
         ({"batch_size": 9, "data": np.ones(4)}, GRID, "batch_size.*1 to 4"),
         ({"batch_size": 1, "data": (np.ones(4), np.ones(5))}, GRID, "equally many rows"),
@@ -260,3 +269,17 @@ def test_bad_input_is_named(arguments, grid, message):
     usual = {"loss_fn": jnp.sum, "params": np.ones(2), "optimizer": optax_ada.amsgrad}
     with pytest.raises((TypeError, ValueError), match=message):
         quiet_sweep(sweeps.training(**usual | arguments), grid, steps=10**9, every=10**9)
+
+
+def test_a_warm_start_gives_injected_hyperparameters_their_new_values():
+    def losses(optimizer):
+        system = sweeps.training(jnp.square, 1.0, optimizer)
+        return quiet_sweep(system, {"learning_rate": [0, 0.1, 0.2]}, steps=3, warm_start=True)[
+            "loss"
+        ]
+
+    def injected(learning_rate):
+        return optax.chain(optax.inject_hyperparams(optax.sgd)(learning_rate, momentum=0.5))
+
+    expected = losses(lambda learning_rate: optax.sgd(learning_rate, 0.5))
+    np.testing.assert_allclose(losses(injected), expected, rtol=1e-5)

@@ -1,6 +1,6 @@
 """Walks a traced function, and leaves each operation to a layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jax.extend import core
@@ -22,8 +22,12 @@ def interpret(
     args: Sequence[Value],
     wrap: Callable[[Any], Value],
     apply: Callable[[core.JaxprEqn, list[Value]], list[Value]],
+    calls: Mapping[str, str] = _CALLS,
 ) -> list[Value]:
-    """`wrap` makes a value of a constant, and `apply` gives an equation's results."""
+    """`wrap` makes a value of a constant, and `apply` gives an equation's results.
+
+    `calls` maps the operations to step into to the parameter that holds their body.
+    """
     values = dict(zip(jaxpr.constvars, map(wrap, consts), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
 
@@ -32,9 +36,9 @@ def interpret(
 
     for equation in jaxpr.eqns:
         inputs = list(map(read, equation.invars))
-        if equation.primitive.name in _CALLS:
-            body = equation.params[_CALLS[equation.primitive.name]]
-            outputs = interpret(body.jaxpr, body.consts, inputs, wrap, apply)
+        if equation.primitive.name in calls:
+            body = equation.params[calls[equation.primitive.name]]
+            outputs = interpret(body.jaxpr, body.consts, inputs, wrap, apply, calls)
         else:
             outputs = apply(equation, inputs)
         values.update(zip(equation.outvars, outputs, strict=True))
