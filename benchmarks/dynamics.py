@@ -11,7 +11,7 @@ from benchmarks.timing import duration, race, row, speedup, table
 from optax_ada import dynamics
 from optax_ada.dynamics.vectors import floats_of
 
-STEPS = 400
+STEPS = 800
 
 
 def exponent_by_hand(network, rate):
@@ -37,9 +37,9 @@ def diagnosis():
     columns = "Network", "Rates", "`diagnose`", "In plain sweeps", "vs vmap of jvp"
     table(f"Diagnosis over {STEPS} steps, half of them transient", *columns)
     for network, count in (
-        (Network(), 256),
-        (Network((10, 33, 5), 17), 512),
-        (Network((64, 128, 10), 64), 32),
+        (Network(), 128),
+        (Network((10, 33, 5), 17), 256),
+        (Network((64, 128, 10), 64), 16),
     ):
         system, rates = network.system(), rates_for(count)
         span = {"steps": STEPS, "transient": STEPS // 2, "progress": False}

@@ -59,8 +59,8 @@ def squared_modulus(x: jax.Array) -> jax.Array:
 
 
 def larger(x: jax.Array, other: Any) -> jax.Array:
-    """The maximum. On a CPU it is faster than `jnp.maximum`, and its derivative much faster."""
-    return jnp.where(other > x, other, x)
+    """The maximum. Unlike that of `jnp.maximum`, its derivative needs no division."""
+    return jnp.where(x > other, x, other)
 
 
 def clip_to_squarable(grad: jax.Array, stored: DTypeLike) -> jax.Array:

@@ -1,5 +1,6 @@
 """A system that also carries a perturbation, and reports how it and the state move."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +19,12 @@ from optax_ada.sweeps import engine
 from optax_ada.sweeps.grid import Grid, Schedule
 from optax_ada.sweeps.results import Summary
 from optax_ada.sweeps.running import summarized
-from optax_ada.sweeps.system import System
-from optax_ada.sweeps.tracing import inexact_leaves, is_key
+from optax_ada.sweeps.system import LeadInSystem, System
+from optax_ada.sweeps.tracing import inexact_leaves
 
 PROJECTIONS = 2
 FIT_OBSERVABLES = ("error", "loss")
-# Steps of the transient in which a new tangent turns towards the fastest direction.
+# The most steps of the transient in which a new tangent turns towards the fastest direction.
 _ALIGNMENT_STEPS = 200
 # What a tangent that is never seeded afresh gets of its seed in each step.
 _CHAIN_RENEWAL = 1e-4
@@ -53,9 +54,9 @@ def run(
     wrapped = engine.cached(system, (run, traced), lambda: _with_tangent(system, traced))
     # As axes, these need no new compile when they change.
     carried = chain or (schedule.warm_start and not schedule.transient)
-    seed_at = (
-        -1 if chain or not schedule.transient else max(schedule.transient - _ALIGNMENT_STEPS, 0)
-    )
+    alignment = min(_ALIGNMENT_STEPS, -(-schedule.transient // 8))
+    schedule = dataclasses.replace(schedule, lead_in=schedule.transient - alignment)
+    seed_at = schedule.lead_in if schedule.transient else -1
     settings = {"_seed_at": [seed_at], "_renewal": [_CHAIN_RENEWAL if carried else 0.0]}
     # Runs that diverged or stand still give NaN, which is no cause for a warning.
     quiet = np.errstate(all="ignore")(summarize)
@@ -80,11 +81,39 @@ def _with_tangent(system: System, traced: Any) -> System:
         hit = hit if any(hit) else [True] * len(floats)
         return random_like(floats, PROJECTIONS, hit), hit
 
+    def norm(state: Any) -> jax.Array:
+        return jnp.sqrt(jnp.minimum(inner_product(where(state), where(state), real), info.max))
+
+    def plain_step(inner: Any, t: jax.Array, point: dict[str, Any]) -> Any:
+        new, seen = inner_step(inner, t, **point)
+        scalars = {
+            name: jnp.asarray(value)
+            for name, value in seen.items()
+            if name in traced.observables and not traced.observables[name].shape
+        }
+        return traced.typed(new), scalars
+
+    def with_first_fit(origin: jax.Array, seen: dict[str, Any]) -> jax.Array:
+        fit = next((seen[name].astype(real) for name in FIT_OBSERVABLES if name in seen), 0.0)
+        return jnp.where(jnp.isnan(origin), fit, origin)
+
+    def lead_step(
+        state: Perturbed, t: jax.Array, /, _seed_at: Any, _renewal: Any, **point: Any
+    ) -> Any:
+        new, seen = plain_step(state.inner, t, point)
+        # NaN motion marks a divergence at the step that a plain sweep would give.
+        finite = [jnp.isfinite(leaf).all() for leaf in where(new) if traced.checks_whole_state]
+        motion = jnp.where(jnp.array(finite, bool).all(), jnp.zeros_like(state.motion), jnp.nan)
+        origin = with_first_fit(state.origin, seen)
+        return state._replace(inner=new, motion=motion, origin=origin), seen | {
+            "_motion": state.motion
+        }
+
     def init(_seed_at: Any, _renewal: Any, **point: Any) -> Perturbed:
         state = traced.typed(inner_init(**point))
         if not where(state):
             raise TypeError("The system's state has no floating-point arrays, so no exponent.")
-        motion, origin = jnp.zeros(PROJECTIONS, real), jnp.full(2, jnp.nan, real)
+        motion, origin = jnp.zeros(PROJECTIONS, real), jnp.stack([norm(state), jnp.nan])
         tangent = [seed if hit else 0 * seed for seed, hit in zip(*seeds(state), strict=True)]
         return Perturbed(state, tangent, jnp.ones((), real), motion, origin)
 
@@ -93,8 +122,7 @@ def _with_tangent(system: System, traced: Any) -> System:
         before = where(state.inner)
 
         def advance(floats: list[jax.Array]) -> Any:
-            new, seen = inner_step(rebuild(floats), t, **point)
-            new = jax.tree.map(lambda leaf: leaf if is_key(leaf) else jnp.asarray(leaf), new)
+            new, seen = plain_step(rebuild(floats), t, point)
             return floats_of(new)[0], (new, seen)
 
         _, pushed, (new, seen) = jax.jvp(
@@ -114,24 +142,18 @@ def _with_tangent(system: System, traced: Any) -> System:
         change = [after - start for after, start in zip(where(new), before, strict=True)]
         motion = [inner_product(change, random_like(change, i), real) for i in range(PROJECTIONS)]
 
-        seen = {
-            name: jnp.asarray(value)
-            for name, value in seen.items()
-            if name in traced.observables and not traced.observables[name].shape
-        }
-        fit = next((seen[name].astype(real) for name in FIT_OBSERVABLES if name in seen), 0.0)
-        norm = jnp.sqrt(jnp.minimum(inner_product(before, before, real), info.max))
-        origin = jnp.where(jnp.isnan(state.origin), jnp.array([norm, fit], real), state.origin)
+        origin = with_first_fit(state.origin, seen)
         seen |= {
             "_growth": jnp.log(jnp.clip(length, jnp.sqrt(info.tiny), jnp.sqrt(info.max))),
             "_motion": state.motion,
-            "_scales": jnp.concatenate([norm[None], origin]),
+            "_scales": jnp.concatenate([norm(state.inner)[None], origin]),
         }
         return Perturbed(new, tangent, length, jnp.stack(motion), origin), seen
 
-    return System(
+    return LeadInSystem(
         init,
         step,
+        lead_step=lead_step,
         position=lambda state: where(state.inner),
         check=lambda **point: None,
         description=system.description,

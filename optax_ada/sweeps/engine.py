@@ -1,6 +1,5 @@
 """Runs a plan's tasks on threads, one for each core or device."""
 
-import dataclasses
 import functools
 import queue
 import sys
@@ -99,7 +98,7 @@ class Job:
         return cached(self.system, key, lambda: Program(*key))
 
     def dataset(self) -> xr.Dataset:
-        attrs = {name: int(value) for name, value in dataclasses.asdict(self.schedule).items()}
+        attrs = self.schedule.request
         how = {"system": self.system.description, "x64": int(self._x64), "chunk": self.plan.chunk}
         steps = None if self._summarize else self.schedule.recorded
         return results.dataset(

@@ -29,6 +29,8 @@ class Schedule:
     transient: int
     every: int
     warm_start: bool
+    # Steps of the transient for which a `LeadInSystem` takes its cheaper step.
+    lead_in: int = 0
 
     @classmethod
     def checked(cls, steps: Any, transient: Any, every: Any, warm_start: Any) -> "Schedule":
@@ -38,6 +40,12 @@ class Schedule:
                 f"transient ({transient}) must be less than steps ({steps}), which includes it."
             )
         return cls(steps, transient, whole_number("every", every, 1), bool(warm_start))
+
+    @property
+    def request(self) -> dict[str, int]:
+        """What the caller asked for, as results and resume folders record it."""
+        names = "steps", "transient", "every", "warm_start"
+        return {name: int(getattr(self, name)) for name in names}
 
     @property
     def recorded(self) -> range:

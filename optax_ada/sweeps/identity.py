@@ -21,7 +21,7 @@ _REPLAYED_TASKS = 3
 
 def manifest(job: Job) -> dict[str, Any]:
     observables = job.traced.observables
-    request = dataclasses.asdict(job.schedule) | {
+    request = job.schedule.request | {
         "axes": list(job.grid.coords),
         "grid values": _digest(job.grid.values.values()),
         "observables": {name: f"{spec.dtype}{spec.shape}" for name, spec in observables.items()},

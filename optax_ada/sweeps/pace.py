@@ -24,7 +24,8 @@ class Pace:
         if start == 0 and (runs := min(self._whole_runs, room, turns - turn)):
             return Segment(turn, runs, 0, schedule.steps)
         if start < schedule.transient:
-            return Segment(turn, 1, start, min(start + self._transient_steps, schedule.transient))
+            end = schedule.lead_in if start < schedule.lead_in else schedule.transient
+            return Segment(turn, 1, start, min(start + self._transient_steps, end))
         length = min(self._recorded_steps, program.most_records * schedule.every)
         return Segment(turn, 1, start, min(start + length, schedule.steps))
 

@@ -119,9 +119,9 @@ class Program:
         return {name: np.resize(axis, shape) for name, axis in points.items()}, counts
 
     def _advance(self, consts: Any, lanes: Lanes, points: Any, counts: jax.Array) -> Any:
-        runs, start, stop, steps, transient, every, warm = counts
+        runs, start, stop, steps, transient, every, warm, lead_in = counts
         layout = self._layout
-        init, step, observe, position = (
+        init, step, observe, position, *lead_steps = (
             functools.partial(layout.evaluate, function.jaxpr, own)
             for function, own in zip(self.system.functions, consts, strict=True)
         )
@@ -129,15 +129,19 @@ class Program:
         def leave(arrays: list[jax.Array]) -> list[jax.Array]:
             return list(map(layout.leave, arrays))
 
-        def one_step(point: list[Any], t: jax.Array, carry: Any) -> Any:
-            (state, diverged_at), buffers, slot = carry
-            recorded = (t >= transient) & (lax.rem(t - transient, every) == 0)
-            extras = self._extras(recorded, lambda: leave(observe(state, [], point)))
-            results = step(state, [t], point)
-            state, seen = results[: len(state)], leave(results[len(state) :])
-            diverged_at = _mark(diverged_at, seen, t)
+        def stepped(function: Any, point: list[Any], t: jax.Array, lanes: Lanes) -> Any:
+            results = function(lanes.state, [t], point)
+            state, seen = results[: len(lanes.state)], leave(results[len(lanes.state) :])
+            diverged_at = _mark(lanes.diverged_at, seen, t)
             if self.system.checks_whole_state:
                 diverged_at = _mark(diverged_at, leave(state), t + 1)
+            return Lanes(state, diverged_at), seen
+
+        def one_step(point: list[Any], t: jax.Array, carry: Any) -> Any:
+            before, buffers, slot = carry
+            recorded = (t >= transient) & (lax.rem(t - transient, every) == 0)
+            extras = self._extras(recorded, lambda: leave(observe(before.state, [], point)))
+            lanes, seen = stepped(step, point, t, before)
             # An unrecorded step writes too, into the slot that the next recorded one overwrites.
             buffers = [
                 lax.dynamic_update_index_in_dim(
@@ -145,7 +149,7 @@ class Program:
                 )
                 for buffer, value in zip(buffers, seen + extras, strict=True)
             ]
-            return Lanes(state, diverged_at), buffers, slot + recorded.astype(jnp.int32)
+            return lanes, buffers, slot + recorded.astype(jnp.int32)
 
         def one_run(run: jax.Array, carry: Any) -> Any:
             (state, diverged_at), buffers, slot, outcomes = carry
@@ -156,8 +160,16 @@ class Program:
                 for new, old in zip(init([], [], point), state, strict=True)
             ]
             lanes = Lanes(state, jnp.where(start == 0, NEVER, diverged_at))
+            middle = jnp.clip(lead_in, start, stop) if lead_steps else start
+            if lead_steps:
+                lanes = lax.fori_loop(
+                    start,
+                    middle,
+                    lambda t, lanes: stepped(lead_steps[0], point, t, lanes)[0],
+                    lanes,
+                )
             (state, diverged_at), buffers, slot = lax.fori_loop(
-                start, stop, functools.partial(one_step, point), (lanes, buffers, slot)
+                middle, stop, functools.partial(one_step, point), (lanes, buffers, slot)
             )
             # Kept out of the lanes until a run ends, so that no result depends on the pace.
             outcome = _mark(diverged_at, leave(position(state, [], [])), stop)

@@ -46,6 +46,13 @@ class System:
     description: str = "system"
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class LeadInSystem(System):
+    """A system with a cheaper step, which serves for the first `Schedule.lead_in` steps."""
+
+    lead_step: Callable[..., tuple[Any, Mapping[str, Any]]]
+
+
 def iterated_map(f: Callable[..., Any], x0: ArrayLike | list[Any] | tuple[Any, ...]) -> System:
     """The system `x <- f(x, **point)`, observed as `x`. Step 0 records `x0`.
 

@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct
 from jax.extend import core
 
 from optax_ada.sweeps.layouts import suits_lanes_last
-from optax_ada.sweeps.system import System
+from optax_ada.sweeps.system import LeadInSystem, System
 
 # A state may start as a Python int or a scalar and take its type from the first steps.
 _TYPE_CHANGES = 3
@@ -59,8 +59,8 @@ class TracedSystem:
             self._key_types = [leaf.dtype if is_key(leaf) else None for leaf in leaves]
             return [raw(leaf) for leaf in leaves]
 
-        def step(state: Any, t: jax.Array, point: Any) -> Any:
-            result = system.step(self.unpack(state), t, **point)
+        def step(state: Any, t: jax.Array, point: Any, advance: Any = system.step) -> Any:
+            result = advance(self.unpack(state), t, **point)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise TypeError("A system's step must return (state, {name: array}).")
             leaves, structure = jax.tree.flatten(result[0])
@@ -82,8 +82,9 @@ class TracedSystem:
         self.checks_whole_state = system.position is None
         self.init = trace(init, point)
         self.state: list[ShapeDtypeStruct] = self.init.result
+        time = ShapeDtypeStruct((), jnp.int32)
         for _ in range(_TYPE_CHANGES):
-            self.step = trace(step, self.state, ShapeDtypeStruct((), jnp.int32), point)
+            self.step = trace(step, self.state, time, point)
             before, self.state = self.state, self.step.result[0]
             if before == self.state:
                 break
@@ -93,14 +94,14 @@ class TracedSystem:
             self.init = trace(lambda point: self._cast(init(point)), point)
         self.observe = trace(observe, self.state, point)
         self.position = trace(position, self.state)
+        self.functions = [self.init, self.step, self.observe, self.position]
+        if isinstance(system, LeadInSystem):
+            lead_step = functools.partial(step, advance=system.lead_step)
+            self.functions.append(trace(lead_step, self.state, time, point))
         if repeated := self.step.result[1].keys() & self.observe.result.keys():
             raise ValueError(f"The observable {repeated.pop()!r} is defined twice.")
         specs = self.step.result[1] | self.observe.result
         self.observables: dict[str, ShapeDtypeStruct] = {name: specs[name] for name in self.names}
-
-    @property
-    def functions(self) -> tuple[Function, ...]:
-        return self.init, self.step, self.observe, self.position
 
     @property
     def work(self) -> int:

@@ -139,3 +139,9 @@ def test_bad_input_is_named():
         dynamics.boundaries(LOGISTIC, {"r": [3.0]}, **LONG)
     with pytest.raises(TypeError, match="no floating-point"):
         diagnose(sweeps.iterated_map(lambda x, k: x + k, 0), {"k": [1]})
+
+
+def test_divergence_is_dated_as_in_a_plain_sweep():
+    system = sweeps.System(lambda k: 1.0, lambda x, t, k: (k * x, {}))
+    report = diagnose(system, {"k": [2.0**32, 2.0**4, 0.5]}, steps=200, transient=100)
+    assert report["diverged_at"].values.tolist() == [4, 32, -1]
