@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from optax_ada.sweeps import results
 from optax_ada.sweeps.engine import Job
+from optax_ada.sweeps.layouts.interpreter import bind, dtype_of, interpret, shape_of
 from optax_ada.sweeps.resume import Checkpoint, ResumeFolder
 from optax_ada.sweeps.tracing import Function, raw
 
@@ -88,14 +88,9 @@ def _replays(job: Job, folder: ResumeFolder) -> bool:
 
 def _parts(function: Function) -> list[Any]:
     """The function's program as text, which includes inner constants, and the arrays it uses."""
-    avals = [var.aval for var in function.jaxpr.invars]
-    text = (
-        jax.jit(
-            lambda consts, args: core.jaxpr_as_fun(core.ClosedJaxpr(function.jaxpr, consts))(*args)
-        )
-        .lower(function.consts, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])  # type: ignore[attr-defined]
-        .as_text()
-    )
+    specs = [jax.ShapeDtypeStruct(shape_of(var), dtype_of(var)) for var in function.jaxpr.invars]
+    run = jax.jit(lambda args: interpret(function.jaxpr, [], args, lambda x: x, bind, calls={}))
+    text = run.lower(specs).as_text()
     # Functions' names do not change what they compute.
     names: dict[str, str] = {}
     text = re.sub(

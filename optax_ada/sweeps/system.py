@@ -76,7 +76,7 @@ def name_of(function: Any) -> str:
 
 def as_jax(tree: Any) -> Any:
     """Arrays in the current precision, for use inside a trace."""
-    # JAX 0.10 remembers the rounded form of a NumPy float64 array, and reuses it in 64-bit mode.
+    # JAX remembers the rounded form of a NumPy float64 array, and reuses it in 64-bit mode.
     return jax.tree.map(
         lambda leaf: jnp.asarray(leaf.copy() if _is_double(leaf) else leaf),
         tree,

@@ -12,6 +12,7 @@ from jax import ShapeDtypeStruct
 from jax.extend import core
 
 from optax_ada.sweeps.layouts import suits_lanes_last
+from optax_ada.sweeps.layouts.interpreter import shape_of
 from optax_ada.sweeps.system import LeadInSystem, System
 
 # A state may start as a Python int or a scalar and take its type from the first steps.
@@ -19,7 +20,7 @@ _TYPE_CHANGES = 3
 
 
 class Function(NamedTuple):
-    """A traced function, apart from the arrays that it closes over."""
+    """A traced function. The arrays that it closed over are its first arguments."""
 
     jaxpr: core.Jaxpr
     consts: list[Any]
@@ -28,11 +29,14 @@ class Function(NamedTuple):
 
 def trace(function: Callable[..., Any], *args: Any) -> Function:
     closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
-    # While its own wrapper of a NumPy constant lives, JAX 0.10 reuses it in the other precision.
+    # While its own wrapper of a NumPy constant lives, JAX reuses it in the other precision.
     consts = [
         np.array(const) if isinstance(const, np.ndarray) else const for const in closed.consts
     ]
-    return Function(closed.jaxpr, consts, jax.tree.map(_spec, result))
+    jaxpr = closed.jaxpr.replace(
+        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    )
+    return Function(jaxpr, consts, jax.tree.map(_spec, result))
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
@@ -190,7 +194,7 @@ def _spec(value: Any) -> ShapeDtypeStruct:
 def _results(jaxpr: core.Jaxpr) -> list[tuple[str, int]]:
     """The operation behind each intermediate array, and the array's size."""
     return [
-        (equation.primitive.name, math.prod(getattr(var.aval, "shape", ())))
+        (equation.primitive.name, math.prod(shape_of(var)))
         for equation in equations(jaxpr)
         for var in equation.outvars
     ]

@@ -28,8 +28,7 @@ def interpret(
 
     `calls` maps the operations to step into to the parameter that holds their body.
     """
-    values = dict(zip(jaxpr.constvars, map(wrap, consts), strict=True))
-    values.update(zip(jaxpr.invars, args, strict=True))
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(wrap, consts), *args], strict=True))
 
     def read(var: Any) -> Value:
         return wrap(var.val) if isinstance(var, core.Literal) else values[var]
@@ -55,3 +54,7 @@ def bind(equation: core.JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list
 
 def shape_of(var: Any) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
+
+
+def dtype_of(var: Any) -> Any:
+    return var.aval.dtype

@@ -43,7 +43,7 @@ class LanesFirst:
         self, jaxpr: core.Jaxpr, consts: Any, state: list[Any], shared: list[Any], point: list[Any]
     ) -> list[jax.Array]:
         def one_lane(state: list[Any], point: list[Any]) -> list[Any]:
-            shapes = map(shape_of, jaxpr.invars)
+            shapes = map(shape_of, jaxpr.invars[len(consts) :])
             args = [
                 _Value(x, shape, len(shape) > 1) for x, shape in zip(state, shapes, strict=False)
             ]

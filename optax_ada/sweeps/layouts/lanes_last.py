@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optax_ada.sweeps.layouts.interpreter import ELEMENTWISE, bind, interpret, shape_of
+from optax_ada.sweeps.layouts.interpreter import ELEMENTWISE, bind, dtype_of, interpret, shape_of
 
 _MOST_TERMS = 64
 _MOST_MULTIPLICATIONS = 400_000
@@ -38,7 +38,7 @@ def _terms(equation: core.JaxprEqn) -> int:
     if equation.primitive.name != "dot_general":
         return 0
     (left, _), (batched, _) = equation.params["dimension_numbers"]
-    types = {var.aval.dtype for var in (*equation.invars, *equation.outvars)}  # type: ignore[attr-defined]
+    types = set(map(dtype_of, (*equation.invars, *equation.outvars)))
     if (
         batched
         or len(left) != 1
