@@ -112,7 +112,8 @@ class Job:
             waiting.put(task)
         self._clocks = dict.fromkeys(tasks, 0)
         self._pace = Pace(self.program, self.schedule)
-        devices = planning.workers()[: len(tasks)]
+        alone = self.device.platform == "cpu" and self.traced.has_batched_lapack
+        devices = planning.workers()[: 1 if alone else len(tasks)]
         consts = {device: self.program.consts(device) for device in set(devices)}
         total = sum(self._runs_done(task, self._length(task)) for task in tasks)
         pool = futures.ThreadPoolExecutor(max(len(devices), 1), "sweep")
@@ -192,13 +193,15 @@ class Job:
     ) -> None:
         """Stores a segment's records, or gathers them in `pieces` until a run is whole."""
         real = runs < self.grid.size
-        rows, records = runs[real], {name: array[real] for name, array in records.items()}
         if not self._summarize:
+            # With no idle lanes, the records are copied only once.
+            kept: Any = ... if real.all() else real
             columns = slice(*map(self.schedule.records_before, (segment.start, segment.stop)))
             for name, array in records.items():
-                self.arrays[name][rows, columns] = array
-            self.arrays["diverged_at"][rows] = diverged_at[real]
+                self.arrays[name][runs[kept], columns] = array[kept]
+            self.arrays["diverged_at"][runs[kept]] = diverged_at[kept]
             return
+        rows, records = runs[real], {name: array[real] for name, array in records.items()}
         pieces.append(records)
         if segment.stop == self.schedule.steps:
             whole = {name: np.concatenate([piece[name] for piece in pieces], 1) for name in records}

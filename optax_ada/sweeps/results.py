@@ -1,5 +1,6 @@
 """Collects what runs record, and labels it."""
 
+import functools
 import importlib.metadata
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,6 +47,7 @@ def summary_specs(summarize: Summary, specs: Mapping[str, Any]) -> dict[str, Any
     return {name: np.empty_like(array[0, ...]) for name, array in summarize(example).items()}
 
 
+@functools.cache
 def environment(device: jax.Device) -> dict[str, str]:
     """What, besides the system, decides the bits of a result."""
     versions = {

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct
 from jax.extend import core
 
 from optax_ada.sweeps.layouts import suits_lanes_last
-from optax_ada.sweeps.layouts.interpreter import shape_of
+from optax_ada.sweeps.layouts.interpreter import LAPACK, equations, shape_of
 from optax_ada.sweeps.system import LeadInSystem, System
 
 # A state may start as a Python int or a scalar and take its type from the first steps.
@@ -37,15 +37,6 @@ def trace(function: Callable[..., Any], *args: Any) -> Function:
         constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
     )
     return Function(jaxpr, consts, jax.tree.map(_spec, result))
-
-
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        inner = list(core.jaxprs_in_params(equation.params))
-        if not inner:
-            yield equation
-        for body in inner:
-            yield from equations(body)
 
 
 class TracedSystem:
@@ -118,6 +109,15 @@ class TracedSystem:
     @functools.cached_property
     def is_small(self) -> bool:
         return suits_lanes_last(list(equations(self.step.jaxpr)))
+
+    @functools.cached_property
+    def has_batched_lapack(self) -> bool:
+        """Whether a single run factorizes a stack of matrices: see `interpreter.bind_in_lanes`."""
+        return any(
+            equation.primitive.name in LAPACK and len(shape_of(equation.invars[0])) > 2
+            for function in self.functions
+            for equation in equations(function.jaxpr)
+        )
 
     @property
     def peak_bytes(self) -> int:

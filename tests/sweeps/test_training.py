@@ -283,3 +283,17 @@ def test_a_warm_start_gives_injected_hyperparameters_their_new_values():
 
     expected = losses(lambda learning_rate: optax.sgd(learning_rate, 0.5))
     np.testing.assert_allclose(losses(injected), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [4, 70], ids=["lanes last", "lanes first"])
+def test_lapack_never_gets_a_batch_of_runs(size):
+    """Batched calls from several threads deadlock XLA's thread pool."""
+    diagonal = np.diag(np.arange(1, size + 1, dtype=np.float32))
+    system = sweeps.training(lambda w: jnp.linalg.eigvalsh(w * diagonal)[-1], 1.0, optax.sgd)
+    if jax.default_backend() == "cpu":
+        calls = [
+            line for line in compiled_program(system).as_text().splitlines() if "@lapack" in line
+        ]
+        assert calls and all(f"(tensor<{size}x{size}xf32>)" in call for call in calls)
+    runs = quiet_sweep(system, GRID, steps=2)
+    np.testing.assert_allclose(runs["loss"][:, 1], size * (1 - size * np.array(RATES)), rtol=1e-5)

@@ -16,7 +16,13 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optax_ada.sweeps.layouts.interpreter import ELEMENTWISE, bind, interpret, shape_of
+from optax_ada.sweeps.layouts.interpreter import (
+    ELEMENTWISE,
+    bind,
+    bind_in_lanes,
+    interpret,
+    shape_of,
+)
 
 _REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
 # A shared factor is repeated for each run if it is at most this many times the other's size.
@@ -59,7 +65,8 @@ class LanesFirst:
     def _apply(self, equation: core.JaxprEqn, inputs: list["_Value"]) -> list["_Value"]:
         if self.cpu and (result := _rearranged(equation, inputs)):
             return [result]
-        return list(map(_Value.of, bind(equation, [value.shaped for value in inputs])))
+        arrays = [value.shaped for value in inputs]
+        return list(map(_Value.of, (bind_in_lanes if self.cpu else bind)(equation, arrays)))
 
 
 @dataclasses.dataclass

@@ -16,7 +16,14 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optax_ada.sweeps.layouts.interpreter import ELEMENTWISE, bind, dtype_of, interpret, shape_of
+from optax_ada.sweeps.layouts.interpreter import (
+    ELEMENTWISE,
+    bind,
+    bind_in_lanes,
+    dtype_of,
+    interpret,
+    shape_of,
+)
 
 _MOST_TERMS = 64
 _MOST_MULTIPLICATIONS = 400_000
@@ -90,7 +97,7 @@ class LanesLast:
             moved = name in ("transpose", "squeeze", "reshape") and inputs[0].is_stored
             return [_Value(result, True, moved or name in _STORED)]
         axes = [-1 if value.has_lanes else None for value in inputs]
-        results = jax.vmap(lambda *lane: bind(equation, lane), axes, -1)(*arrays)
+        results = jax.vmap(lambda *lane: bind_in_lanes(equation, lane), axes, -1)(*arrays)
         return [_Value(result, True, equation.primitive.name in _STORED) for result in results]
 
     def _directly(self, equation: core.JaxprEqn, inputs: list[_Value]) -> jax.Array | None:
