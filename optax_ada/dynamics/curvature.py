@@ -79,24 +79,23 @@ def sharpness(
 def with_sharpness(system: System, *, iterations: int = 24) -> System:
     """Adds observables of curvature to a `sweeps.training` system. Each costs many steps.
 
-        - `sharpness`: the top eigenvalue of the Hessian of the loss on all the data.
-        - `preconditioned_sharpness`: the same, scaled as the optimizer now scales a steady gradient,
-          apart from the learning rate. For AMSGrad the scale is `1 / (sqrt(V) + eps)`.
-        - `stability_threshold`: the preconditioned sharpness above which a minimum repels. It is
-          `2 / rate` without momentum, and `2 * (1 + b1) / (1 - b1) / rate` with it.
+    - `sharpness`: the top eigenvalue of the Hessian of the loss on all the data.
+    - `preconditioned_sharpness`: the same, scaled as the optimizer now scales a steady gradient,
+      apart from the learning rate. For AMSGrad the scale is `1 / (sqrt(V) + eps)`.
+    - `stability_threshold`: the preconditioned sharpness above which a minimum repels. It is
+      `2 / rate` without momentum, and `2 * (1 + b1) / (1 - b1) / rate` with it.
 
-        The scale and the momentum are measured from the optimizer's response to a small gradient. That
-        is right for any optimizer that scales each weight apart and has at most one momentum, but not
-        for matrix preconditioners. On a real network the threshold is a guide only.
+    The scale and the momentum are measured from the optimizer's response to a small gradient. That
+    is right for any optimizer that scales each weight apart and has at most one momentum, but not
+    for matrix preconditioners. On a real network the threshold is a guide only.
 
-        Example:
-            >>> import optax
-    from jax.scipy.linalg import eigh_tridiagonal
-            >>> from optax_ada import dynamics, sweeps
-            >>> system = dynamics.with_sharpness(sweeps.training(lambda w: 3 * w**2, 1.0, optax.sgd))
-            >>> run = sweeps.sweep(system, {"learning_rate": [0.1]}, steps=1, progress=False).squeeze()
-            >>> print(f"{run['sharpness']:.1f} < {run['stability_threshold']:.1f}")
-            6.0 < 20.0
+    Example:
+        >>> import optax
+        >>> from optax_ada import dynamics, sweeps
+        >>> system = dynamics.with_sharpness(sweeps.training(lambda w: 3 * w**2, 1.0, optax.sgd))
+        >>> run = sweeps.sweep(system, {"learning_rate": [0.1]}, steps=1, progress=False).squeeze()
+        >>> print(f"{run['sharpness']:.1f} < {run['stability_threshold']:.1f}")
+        6.0 < 20.0
     """
     if not isinstance(system, TrainingSystem):
         raise TypeError("with_sharpness needs a system from sweeps.training or study.training.")

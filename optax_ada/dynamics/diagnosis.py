@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from optax_ada.dynamics import exponents, regimes, series, tangents
-from optax_ada.sweeps import engine
+from optax_ada.sweeps import cache
 from optax_ada.sweeps.grid import Grid
 from optax_ada.sweeps.results import Arrays
 from optax_ada.sweeps.system import System
@@ -48,7 +48,7 @@ def diagnose(
         (['settled', 'periodic', 'chaotic', 'diverged'], [1, 4, 0, 0])
     """
     schedule = exponents.window_schedule(steps, transient, warm_start)
-    traced = engine.traced(system, Grid(grid))
+    traced = cache.traced(system, Grid(grid))
     types = [spec.dtype for spec in traced.position.result] or [np.dtype(np.float32)]
     coarsest = max(types, key=series.rounding_step)
     eps, tolerance = series.rounding_step(coarsest), series.relative_tolerance(coarsest)

@@ -15,7 +15,7 @@ from optax_ada.dynamics.vectors import (
     inner_product,
     random_like,
 )
-from optax_ada.sweeps import engine
+from optax_ada.sweeps import cache
 from optax_ada.sweeps.grid import Grid, Schedule
 from optax_ada.sweeps.results import Summary
 from optax_ada.sweeps.running import summarized
@@ -50,13 +50,13 @@ def run(
     `_scales`: the position's norm, its norm at the first step, and the fit at the first step.
     """
     asked = Grid(grid)
-    traced = engine.traced(system, asked)
-    wrapped = engine.cached(system, (run, traced), lambda: _with_tangent(system, traced))
-    # As axes, these need no new compile when they change.
+    traced = cache.traced(system, asked)
+    wrapped = cache.cached(system, (run, traced), lambda: _with_tangent(system, traced))
     carried = chain or (schedule.warm_start and not schedule.transient)
     alignment = min(_ALIGNMENT_STEPS, -(-schedule.transient // 8))
     schedule = dataclasses.replace(schedule, lead_in=schedule.transient - alignment)
     seed_at = schedule.lead_in if schedule.transient else -1
+    # As axes, these need no new compile when they change.
     settings = {"_seed_at": [seed_at], "_renewal": [_CHAIN_RENEWAL if carried else 0.0]}
     # Runs that diverged or stand still give NaN, which is no cause for a warning.
     quiet = np.errstate(all="ignore")(summarize)

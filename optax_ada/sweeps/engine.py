@@ -5,7 +5,6 @@ import queue
 import sys
 import threading
 import time
-import weakref
 from concurrent import futures
 from typing import Any
 
@@ -14,61 +13,20 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
+from optax_ada.sweeps import cache, results
 from optax_ada.sweeps import plan as planning
-from optax_ada.sweeps import results
 from optax_ada.sweeps.grid import Grid, Schedule
 from optax_ada.sweeps.pace import Pace
 from optax_ada.sweeps.program import Lanes, Program, Segment
 from optax_ada.sweeps.resume import Checkpoint, ResumeFolder
 from optax_ada.sweeps.system import System
-from optax_ada.sweeps.tracing import TracedSystem, nbytes
+from optax_ada.sweeps.tracing import nbytes
 
 _REFRESH_SECONDS = 0.1
 _STOP_SECONDS = 0.7
 _SAVE_SECONDS = 1.0
 _SAVE_SHARE = 0.05
 _SUMMARY_BYTES = 2**26
-
-_cache: weakref.WeakKeyDictionary[System, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-def cached(system: System, key: Any, make: Any) -> Any:
-    """Keeps what `make` returns while `system` lives. It must not refer to `system` itself."""
-    entries = _cache.setdefault(system, {})
-    if key not in entries:
-        entries[key] = make()
-    return entries[key]
-
-
-def traced(system: System, grid: Grid) -> TracedSystem:
-    """Checks the grid against the system, and traces it unless that is already done."""
-    if not isinstance(system, System):
-        raise TypeError(
-            "system must be a sweeps.System, such as sweeps.training or sweeps.iterated_map "
-            f"returns; got a {type(system).__name__}."
-        )
-    for point in grid.extremes():
-        try:
-            if system.check:
-                system.check(**point)
-            else:
-                jax.eval_shape(functools.partial(system.init, **point))
-        except (TypeError, ValueError) as error:
-            values = ", ".join(f"{name}={value!s}" for name, value in point.items())
-            error.add_note(f"The system was given the grid point {values}.")
-            raise
-    specs = {name: jax.ShapeDtypeStruct((), axis.dtype) for name, axis in grid.values.items()}
-    settings = jax.enable_x64.value, jax.default_matmul_precision.value
-    key = frozenset(specs.items()), settings
-    try:
-        return cached(system, key, lambda: TracedSystem(system, specs))
-    except jax.errors.ConcretizationTypeError as error:
-        error.add_note(
-            "The grid's values are traced, so Python cannot branch on them. For a schedule, scale "
-            "one whose peak is 1: lambda t: learning_rate * schedule(t). For a choice that changes "
-            "the code, run one sweep for each value."
-        )
-        raise
 
 
 class Job:
@@ -78,7 +36,7 @@ class Job:
         self, system: System, grid: Grid, schedule: Schedule, summarize: results.Summary | None
     ):
         self.system, self.grid, self.schedule, self._summarize = system, grid, schedule, summarize
-        self.traced = traced(system, grid)
+        self.traced = cache.traced(system, grid)
         results.check_names(self.traced.observables, grid)
         self.device = planning.local_devices()[0]
         self._specs = results.record_specs(self.traced.observables, schedule)
@@ -95,7 +53,7 @@ class Job:
     @functools.cached_property
     def program(self) -> Program:
         key = self.traced, self.plan.chunk, self.device.platform
-        return cached(self.system, key, lambda: Program(*key))
+        return cache.cached(self.system, key, lambda: Program(*key))
 
     def dataset(self) -> xr.Dataset:
         attrs = self.schedule.request

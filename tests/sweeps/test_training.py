@@ -12,7 +12,7 @@ from flax import linen
 
 import optax_ada
 from optax_ada import sweeps
-from optax_ada.sweeps import engine, plan
+from optax_ada.sweeps import cache, engine, plan
 from optax_ada.sweeps.grid import Grid, Schedule
 from optax_ada.sweeps.program import Program
 from tests import digits
@@ -44,7 +44,7 @@ OPTIMIZERS = {
 def test_equals_the_run_by_hand(optimizer, widths):
     loss, params, data = regression(widths)
     system = sweeps.training(loss, params, optimizer, data=data)
-    assert engine.traced(system, Grid(GRID)).is_small == (widths[1] == 7)
+    assert cache.traced(system, Grid(GRID)).is_small == (widths[1] == 7)
     runs = quiet_sweep(system, GRID, steps=20)
     losses, weights = by_hand(loss, params, optimizer(RATES[1]), [data] * 20)
     slack = 1e-2 if optimizer is OPTIMIZERS["half state"] else 1e-4
