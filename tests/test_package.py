@@ -18,8 +18,9 @@ MODULES = [optax_ada, sweeps, dynamics, study, plot]
 
 
 def test_the_main_job(capsys):
-    main(["--optimizer", "amsgrad", "--count", "40", "--steps", "200", "--output", "out.png"])
+    main(["--count", "40", "--steps", "200", "--output", "out.png"])
     printed = capsys.readouterr().out
+    assert printed.count("Learns best near") == 2
     assert "drifting" in printed and "settled" in printed
     assert 1e-3 < float(printed.split("Suggested learning rate: ")[1].split(". ")[0]) < 0.045
     assert matplotlib.image.imread("out.png").std() > 0.05

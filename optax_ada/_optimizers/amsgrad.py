@@ -209,8 +209,9 @@ class _Amsgrad:
         mean_log_b1, c1 = _correction(state.mean_log_b1, settings.b1, state.count)
         mean_log_b2, c2 = _correction(state.mean_log_b2, settings.b2, state.count)
         state = state._replace(mean_log_b1=mean_log_b1, mean_log_b2=mean_log_b2)
-        # A 1 that XLA cannot fold: on a CPU, a loop that only takes a maximum is the slower one.
-        settings = settings._replace(nu_gain=jnp.minimum(state.count, 1).astype(c2.dtype))
+        if self.state_dtype is None:
+            # A 1 that XLA cannot fold: on a CPU, a loop that only takes a maximum is slower.
+            settings = settings._replace(nu_gain=jnp.minimum(state.count, 1).astype(c2.dtype))
         if self.convention == "paper":
             return state, settings, 1.0
         if self.convention == "optax":
@@ -230,7 +231,8 @@ class _Amsgrad:
         mu = store(shared.b1.average(mu, expose_infinite(clipped, grad)), mu.dtype, count, 0)
         nu = store(shared.b2.average(nu, squared_modulus(clipped)), nu.dtype, count, 1)
         peak = jnp.max(nu, initial=0) if self.max_scope == "leaf" else nu
-        peak = (peak.astype(real) * shared.nu_gain).astype(nu_max.dtype)
+        if shared.nu_gain is not None:
+            peak = (peak.astype(real) * shared.nu_gain).astype(nu_max.dtype)
         nu_max = written_first(larger(nu_max, peak))
         radicand = nu_max.astype(real)
         if shared.eps_root is not None:

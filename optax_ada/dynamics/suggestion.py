@@ -79,10 +79,10 @@ def suggest_learning_rate(
     scores, worst = final.mean("seed").values, final.max("seed").values
     if not np.isfinite(scores).any():
         raise ValueError(f"Every rate diverged, down to {rates[0]:.3g}: sweep lower rates.")
-    gains = (
-        first - scores.min() < (scores.max() - first) / 5 and 0 <= scores.min() <= scores.max() <= 1
-    )
-    if maximize is None and (gains or "acc" in metric.lower()):
+    bounded = 0 <= scores.min() <= scores.max() <= 1
+    rises = runs["step"][0] == 0 and first - scores.min() < (scores.max() - first) / 5
+    named_cost = "loss" in metric.lower() or "err" in metric.lower()
+    if maximize is None and not named_cost and ((bounded and rises) or "acc" in metric.lower()):
         raise ValueError(f"Is a higher {metric!r} better? Pass maximize=True or maximize=False.")
     lows = np.searchsorted(rates, rates / _SMOOTHING)
     highs = np.searchsorted(rates, rates * _SMOOTHING, "right")
