@@ -65,7 +65,7 @@ def shortest_period(orbits: np.ndarray, tolerance: np.ndarray) -> tuple[np.ndarr
     earlier = orbits[..., length - 1 - length // 2 : -1][..., ::-1]
     promising = (abs(earlier - orbits[..., -1:]) <= tolerance[:, None]).all(0)
     periods, mismatches = np.zeros(len(tolerance), np.int32), np.full(len(tolerance), np.nan)
-    for lag in (np.flatnonzero(promising.any(0)) + 1).tolist():
+    for lag in map(int, np.flatnonzero(promising.any(0)) + 1):
         (rows,) = np.nonzero(promising[:, lag - 1])
         # An orbit that is still converging repeats at its end at every lag, but not at its start.
         rows = rows[(abs(orbits[:, rows, lag] - orbits[:, rows, 0]) <= tolerance[rows]).all(0)]
