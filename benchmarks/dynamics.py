@@ -9,7 +9,7 @@ import optax
 from benchmarks.sweeps import Network, rates_for, sweeping
 from benchmarks.timing import duration, race, row, speedup, table
 from optax_ada import dynamics
-from optax_ada.dynamics.vectors import floats_of
+from optax_ada.dynamics._vectors import floats_of
 
 STEPS = 800
 

@@ -1,9 +1,9 @@
 """The experiment of the paper "The AMSGrad optimization method in multilayer neural networks"."""
 
-from optax_ada.study.experiment import paper_rates, paper_sweep
-from optax_ada.study.glyphs import digits
-from optax_ada.study.quadratic_map import error_map, fixed_points, multipliers
-from optax_ada.study.systems import as_printed, reconstructed, training
+from optax_ada.study._experiment import paper_rates, paper_sweep
+from optax_ada.study._glyphs import digits
+from optax_ada.study._quadratic_map import error_map, fixed_points, multipliers
+from optax_ada.study._systems import as_printed, reconstructed, training
 
 __all__ = [
     "as_printed",

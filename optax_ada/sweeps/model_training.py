@@ -36,9 +36,9 @@ class TrainingState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingSystem(System):
-    """A system that minimizes `full_loss(params, model_state)` with `optimizer(**point)`."""
+    """A system that minimizes `full_loss(params, model_state, **point)` by `optimizer(**point)`."""
 
-    full_loss: Callable[[Any, Any], jax.Array]
+    full_loss: Callable[..., jax.Array]
     optimizer: Callable[..., optax.GradientTransformation]
 
 
@@ -103,7 +103,7 @@ def training(
     def evaluate(batch: tuple[Any, ...], carried: Any, weights: Any) -> tuple[Any, Any]:
         return _loss_and_state(loss_fn(weights, *batch, *[carried] * stateful), stateful)
 
-    def full_loss(weights: Any, carried: Any) -> jax.Array:
+    def full_loss(weights: Any, carried: Any, /, **point: Any) -> jax.Array:
         return evaluate(minibatches.batches(data, None)(0, 0), carried, weights)[0]
 
     def init(**point: Any) -> TrainingState:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import tangents
+from optax_ada.dynamics import _tangents
 from optax_ada.sweeps.grid import Schedule
 from optax_ada.sweeps.results import Arrays
 from optax_ada.sweeps.system import System
@@ -42,7 +42,7 @@ def lyapunov(
         -0.6931
     """
     schedule = window_schedule(steps, transient, warm_start)
-    return tangents.run(system, grid, schedule, estimate, progress, chain=False)
+    return _tangents.run(system, grid, schedule, estimate, progress, chain=False)
 
 
 def window_schedule(steps: int, transient: int, warm_start: bool) -> Schedule:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optax_ada.dynamics import cycles, exponents, spectra
+from optax_ada.dynamics import _cycles, _exponents, _spectra
 from optax_ada.sweeps.results import Arrays
 
 # Regimes and reasons. The first whose condition in `classify` holds is given.
@@ -39,14 +39,14 @@ class _Motion:
         self.moves = tail = moves[..., -length:].astype(float)
         self.orbit = tail.cumsum(2)
         # Under noise, only the means of long stretches can keep a direction.
-        legs = exponents.block_means(tail, 8) if noisy else tail
+        legs = _exponents.block_means(tail, 8) if noisy else tail
         self.straightness = abs(legs.sum(2)).sum(0) / abs(legs).sum((0, 2))
         self.straight = self.straightness >= (0.8 if noisy else 0.5)
         overlap = np.einsum("crt,crt->r", tail[..., 1:], tail[..., :-1])
         self.smooth = overlap > 0.5 * np.einsum("crt,crt->r", tail, tail)
-        self.broadband = spectra.broadband(spectra.power(tail).sum(0))
+        self.broadband = _spectra.broadband(_spectra.power(tail).sum(0))
 
-        speeds = exponents.block_means(abs(moves), 4).mean(0)
+        speeds = _exponents.block_means(abs(moves), 4).mean(0)
         falling, rising = np.all(np.diff(speeds) < 0, 1), np.all(np.diff(speeds) > 0, 1)
         halved = speeds[:, -1] <= speeds[:, 0] / 2
         self.slowing = falling & halved
@@ -68,12 +68,12 @@ class _Motion:
 
 def classify(records: Arrays, eps: float, tolerance: float, noisy: bool) -> Arrays:
     """Each run's index into `VERDICTS`, and the evidence. See `tangents.run` for the records."""
-    motion, result = _Motion(records, tolerance, noisy), exponents.estimate(records)
+    motion, result = _Motion(records, tolerance, noisy), _exponents.estimate(records)
     exponent, window = result["lyapunov"], records["_growth"].shape[1]
-    quarters = exponents.block_means(records["_growth"], 4)
+    quarters = _exponents.block_means(records["_growth"], 4)
     late = quarters[:, 2:].mean(1)
     contracting = (quarters.max(1) * window < -1) & ~motion.straight & (not noisy)
-    period, doubtful = cycles.find(motion.orbit, motion.scale, late, contracting, eps, tolerance)
+    period, doubtful = _cycles.find(motion.orbit, motion.scale, late, contracting, eps, tolerance)
 
     least = np.maximum(3 * result["lyapunov_error"], _EXPONENT_OVER_NOISE * noisy)
     stretching = (quarters.min(1) > exponent / 4) & (exponent > np.maximum(least, _GROWTH / window))
@@ -82,10 +82,10 @@ def classify(records: Arrays, eps: float, tolerance: float, noisy: bool) -> Arra
     neutral = abs(quarters).max(1) * window < 2 * _GROWTH
     riding = np.zeros_like(period)
     (rows,) = np.nonzero(neutral & (period == 0) & (not noisy))
-    riding[rows] = cycles.riding(motion.moves[:, rows], tolerance * motion.scale[rows])
+    riding[rows] = _cycles.riding(motion.moves[:, rows], tolerance * motion.scale[rows])
     lines = neutral & (motion.spread < 1.1) & (motion.broadband < 0.05) & (period == 0)
     lines &= motion.sustained
-    lines[lines] = ~cycles.nearly_periodic(motion.moves[:, lines])
+    lines[lines] = ~_cycles.nearly_periodic(motion.moves[:, lines])
     conditions = [
         records["diverged_at"] >= 0,
         stretching & motion.sustained & aperiodic,

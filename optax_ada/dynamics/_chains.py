@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from optax_ada.dynamics import periods, tangents
+from optax_ada.dynamics import _periods, _tangents
 from optax_ada.sweeps.grid import Grid, Schedule, whole_number
 from optax_ada.sweeps.results import Arrays
 from optax_ada.sweeps.system import System
@@ -73,9 +73,9 @@ def diagnose_chain(
         }
 
     schedule = Schedule.checked(steps, 0, 1, warm_start=True)
-    report = tangents.run(system, grid, schedule, summarize, progress, chain=True)
+    report = _tangents.run(system, grid, schedule, summarize, progress, chain=True)
     period, loose_period = (
-        periods.period(report[observable], axis, tolerance=allowed, window=window).values
+        _periods.period(report[observable], axis, tolerance=allowed, window=window).values
         for allowed in (tolerance, 2 * tolerance)
     )
     exponent = ndimage.uniform_filter1d(report["lyapunov"].values, window)

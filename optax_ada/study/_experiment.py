@@ -5,9 +5,9 @@ import numpy as np
 import xarray as xr
 
 from optax_ada import sweeps
-from optax_ada.study.quadratic_map import error_map_step
-from optax_ada.study.systems import reconstructed
-from optax_ada.sweeps.grid import whole_number
+from optax_ada.study._quadratic_map import error_map_step
+from optax_ada.study._systems import reconstructed
+from optax_ada.sweeps import whole_number
 
 _RATE_SPACING = 1e-7
 

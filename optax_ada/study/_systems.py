@@ -12,8 +12,8 @@ import optax
 from optax_ada import sweeps
 from optax_ada._optimizers import hyperparameters
 from optax_ada._optimizers.amsgrad import scale_by_amsgrad
-from optax_ada.study.network import Network, observables
-from optax_ada.sweeps.system import as_jax, name_of
+from optax_ada.study._network import Network, observables
+from optax_ada.sweeps import as_jax, name_of
 
 
 def training(

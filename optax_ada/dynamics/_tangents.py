@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics.vectors import (
+from optax_ada.dynamics._vectors import (
     finite_or_zero,
     floats_of,
     forward_differentiable,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optax_ada.sweeps.grid import whole_number
+from optax_ada.sweeps import whole_number
 
 # The paper prints only the 0. The other nine are ours, model-drawn in the same style.
 _FONT = """

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from optax_ada.dynamics import series
-from optax_ada.sweeps.grid import whole_number
+from optax_ada.dynamics import _series
+from optax_ada.sweeps import whole_number
 
 
 def period(
@@ -32,15 +32,15 @@ def period(
         >>> dynamics.period(runs["x"]).values.tolist()
         [1, 2, 4, 0]
     """
-    values = series.checked(values, dim)
-    if series.stride(values, dim) != 1:
+    values = _series.checked(values, dim)
+    if _series.stride(values, dim) != 1:
         raise ValueError("A period needs every step, since a stride hides it: sweep with every=1.")
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be >= 0; got {tolerance}.")
     span = None if window is None else whole_number("window", window, 2, values.sizes[dim])
 
     def method(rows: np.ndarray) -> dict[str, np.ndarray]:
-        relative, rows = series.relative_tolerance(rows.dtype), rows.astype(float)
+        relative, rows = _series.relative_tolerance(rows.dtype), rows.astype(float)
         if tolerance is None:
             allowed = relative * np.max(abs(rows), 1, where=np.isfinite(rows), initial=0)
         else:
@@ -50,7 +50,7 @@ def period(
         return {"period": _local_period(rows, allowed, span)}
 
     like = values if span else values.isel({dim: 0}, drop=True)
-    return xr.DataArray(series.by_rows(method, values)["period"], like.coords, like.dims, "period")
+    return xr.DataArray(_series.by_rows(method, values)["period"], like.coords, like.dims, "period")
 
 
 def mismatch(orbits: np.ndarray, lag: int) -> np.ndarray:

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ada.study.glyphs import PIXELS, digits
-from optax_ada.sweeps.grid import whole_number
-from optax_ada.sweeps.system import as_jax
+from optax_ada.study._glyphs import PIXELS, digits
+from optax_ada.sweeps import as_jax, whole_number
 
 
 class Network:

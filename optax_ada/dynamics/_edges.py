@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from optax_ada.dynamics.diagnosis import diagnose
+from optax_ada.dynamics._diagnosis import diagnose
 from optax_ada.sweeps.grid import Grid
 from optax_ada.sweeps.system import System
 

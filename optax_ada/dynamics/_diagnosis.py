@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import exponents, regimes, series, tangents
+from optax_ada.dynamics import _exponents, _regimes, _series, _tangents
 from optax_ada.sweeps import cache
 from optax_ada.sweeps.grid import Grid
 from optax_ada.sweeps.results import Arrays
@@ -47,20 +47,20 @@ def diagnose(
         >>> report["regime"].values.tolist(), report["period"].values.tolist()
         (['settled', 'periodic', 'chaotic', 'diverged'], [1, 4, 0, 0])
     """
-    schedule = exponents.window_schedule(steps, transient, warm_start)
+    schedule = _exponents.window_schedule(steps, transient, warm_start)
     traced = cache.traced(system, Grid(grid))
     types = [spec.dtype for spec in traced.position.result] or [np.dtype(np.float32)]
-    coarsest = max(types, key=series.rounding_step)
-    eps, tolerance = series.rounding_step(coarsest), series.relative_tolerance(coarsest)
+    coarsest = max(types, key=_series.rounding_step)
+    eps, tolerance = _series.rounding_step(coarsest), _series.relative_tolerance(coarsest)
     noisy = system.noisy or traced.has_key
 
     def summarize(records: Arrays) -> Arrays:
-        return _levels(records) | regimes.classify(records, eps, tolerance, noisy)
+        return _levels(records) | _regimes.classify(records, eps, tolerance, noisy)
 
-    report = tangents.run(system, grid, schedule, summarize, progress, chain=False)
+    report = _tangents.run(system, grid, schedule, summarize, progress, chain=False)
     verdict = report["verdict"]
     # As objects, each run holds a reference and not a copy of the text.
-    regime, reason = np.array(regimes.VERDICTS, object).T[:, verdict.values]
+    regime, reason = np.array(_regimes.VERDICTS, object).T[:, verdict.values]
     report = report.assign(regime=(verdict.dims, regime), reason=(verdict.dims, reason))
     first = ["regime", "period", "lyapunov"]
     return report[first + [name for name in report if name not in (*first, "verdict")]]
@@ -68,11 +68,11 @@ def diagnose(
 
 def _levels(records: Arrays) -> Arrays:
     levels = {
-        name: exponents.block_means(values, 4)[:, -1]
+        name: _exponents.block_means(values, 4)[:, -1]
         for name, values in records.items()
         if not name.startswith("_") and name != "diverged_at"
     }
-    for name in tangents.FIT_OBSERVABLES:
+    for name in _tangents.FIT_OBSERVABLES:
         if name in levels:
             return levels | {"fit": 1 - levels[name] / records["_scales"][:, 0, 2]}
     return levels

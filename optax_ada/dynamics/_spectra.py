@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from scipy import fft, signal
 
-from optax_ada.dynamics import series
-from optax_ada.sweeps.grid import whole_number
+from optax_ada.dynamics import _series
+from optax_ada.sweeps import whole_number
 
 _LISTED_LINES = 8
 # Noise exceeds 30 times its median power in one bin of a billion.
@@ -39,8 +39,8 @@ def spectrum(values: Any, dim: str = "step", *, window: int | None = None) -> xr
         >>> int(found["harmonics"]), float(found["harmonic_frequency"][0])
         (1, 0.25)
     """
-    values = series.checked(values, dim)
-    spacing = series.stride(values, dim)
+    values = _series.checked(values, dim)
+    spacing = _series.stride(values, dim)
     if window is None:
         like = values.isel({dim: 0}, drop=True)
     else:
@@ -51,7 +51,7 @@ def spectrum(values: Any, dim: str = "step", *, window: int | None = None) -> xr
     frequency = fft.rfftfreq(values.shape[-1], spacing)
 
     def method(rows: np.ndarray) -> dict[str, np.ndarray]:
-        rounding = series.relative_tolerance(rows.dtype) * abs(rows.astype(float)).max(1)
+        rounding = _series.relative_tolerance(rows.dtype) * abs(rows.astype(float)).max(1)
         density = power(rows.astype(float))
         density[np.ptp(rows.astype(float), axis=1) < rounding] = 0
         return {"power": density, "broadband": broadband(density), **_lines(density, frequency)}
@@ -59,7 +59,7 @@ def spectrum(values: Any, dim: str = "step", *, window: int | None = None) -> xr
     extra = {"power": "frequency", "harmonic_frequency": "harmonic", "harmonic_power": "harmonic"}
     variables = {
         name: ((*like.dims, extra[name]) if name in extra else like.dims, array)
-        for name, array in series.by_rows(method, values).items()
+        for name, array in _series.by_rows(method, values).items()
     }
     return xr.Dataset(variables, {**like.coords, "frequency": frequency}, {"along": dim})
 

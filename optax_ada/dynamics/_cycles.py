@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optax_ada.dynamics import periods
+from optax_ada.dynamics import _periods
 
 # An orbit that every perturbation contracts onto, and that repeats this closely, has arrived.
 _CONTRACTING_TOLERANCE = 1e-4
@@ -23,7 +23,7 @@ def find(
 
     `orbit` has the axes coordinate, run and time. `tolerance` is relative to `scale`.
     """
-    period, mismatch = periods.shortest_period(orbit, tolerance * scale)
+    period, mismatch = _periods.shortest_period(orbit, tolerance * scale)
     # A slow drift repeats from one step to the next, but adds up.
     period[(period == 1) & (np.ptp(orbit, axis=2).max(0) > 2 * tolerance * scale)] = 0
     (late,) = np.nonzero((period == 0) & contracting)
@@ -37,17 +37,17 @@ def find(
         (rows,) = np.nonzero(period == length)
         cycle = orbit[:, rows, -2 * length :]
         for divisor in _divisors(length):
-            shortest[rows[periods.mismatch(cycle, divisor) < doubt[rows]]] = divisor
+            shortest[rows[_periods.mismatch(cycle, divisor) < doubt[rows]]] = divisor
     return shortest, (shortest != period) & ~(contracting & (cycles_left < _MAGNIFICATION))
 
 
 def _approached(orbit: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Periods at the looser tolerance, of orbits that come visibly closer to repeating."""
     early, late = np.array_split(orbit, 2, axis=2)
-    period, mismatch = periods.shortest_period(late, _CONTRACTING_TOLERANCE * scale)
+    period, mismatch = _periods.shortest_period(late, _CONTRACTING_TOLERANCE * scale)
     for length in np.unique(period[period > 0]):
         (rows,) = np.nonzero(period == length)
-        period[rows[~(mismatch[rows] < 0.8 * periods.mismatch(early[:, rows], length))]] = 0
+        period[rows[~(mismatch[rows] < 0.8 * _periods.mismatch(early[:, rows], length))]] = 0
     return period, mismatch
 
 
@@ -58,7 +58,7 @@ def riding(moves: np.ndarray, rounding: np.ndarray) -> np.ndarray:
     """
     size = np.ptp(moves, axis=2).max(0)
     last = moves[..., -2 * _LONGEST_RIDING :]
-    period, _ = periods.shortest_period(last, np.maximum(_RIDING_TOLERANCE * size, rounding))
+    period, _ = _periods.shortest_period(last, np.maximum(_RIDING_TOLERANCE * size, rounding))
     period[(period == 1) | (size < 30 * rounding) | (period * 8 > moves.shape[2])] = 0
     for length in np.unique(period[period > 0]):
         (rows,) = np.nonzero(period == length)
@@ -69,7 +69,7 @@ def riding(moves: np.ndarray, rounding: np.ndarray) -> np.ndarray:
         # A split between the halves of the cycle that is dying away is no doubling.
         for divisor in _divisors(length):
             first, final = (
-                periods.mismatch(moves[:, rows, part], divisor)
+                _periods.mismatch(moves[:, rows, part], divisor)
                 for part in (slice(2 * length), slice(-2 * length, None))
             )
             steady &= final > 0.97 * first

@@ -10,16 +10,14 @@ import jax.numpy as jnp
 import optax
 from jax.scipy.linalg import eigh_tridiagonal
 
-from optax_ada.dynamics.vectors import (
+from optax_ada.dynamics._vectors import (
     finite_or_zero,
     floats_of,
     forward_differentiable,
     inner_product,
     random_like,
 )
-from optax_ada.sweeps.grid import whole_number
-from optax_ada.sweeps.model_training import TrainingState, TrainingSystem
-from optax_ada.sweeps.system import System
+from optax_ada.sweeps import System, TrainingState, TrainingSystem, whole_number
 
 
 def sharpness(
