@@ -1,5 +1,6 @@
 """Runs a system, such as a training run, over a grid of hyper-parameters."""
 
+from optax_ada.sweeps._direction import higher_is_better as higher_is_better
 from optax_ada.sweeps.grid import whole_number as whole_number
 from optax_ada.sweeps.minibatches import batch_indices
 from optax_ada.sweeps.model_training import TrainingState, training
