@@ -1,0 +1,240 @@
+"""How does an optimizer respond to a small change in the gradient, or in the weights?
+
+With its second moments held still, an optimizer is a linear filter for each weight. We measure
+that filter by differentiating `update`, so no optimizer's formula is repeated here.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ada._optimizers import CompensatedState, ScaleByAmsgradState
+from optax_ada.dynamics import _hessian
+from optax_ada.dynamics._hessian import Loss, Vector
+from optax_ada.dynamics._vectors import finite_or_zero, floats_of
+
+_Step: TypeAlias = Callable[[Vector, Vector, optax.OptState], tuple[Vector, optax.OptState]]
+"""Takes gradients, weights and a state. Returns updates and a state."""
+
+_SECOND_MOMENTS = frozenset({"nu", "nu_max", "sum_of_squares"})
+# A second moment beside which any epsilon vanishes.
+_LARGE = 2.0**40
+# Gradients and weights times this are too small to change a second moment or to be clipped.
+_SMALL = 1e-12
+# The relative error above which a response is not that of a filter with one momentum.
+_MISFIT = 1e-2
+
+
+class Response(NamedTuple):
+    """How far each weight moves against a unit input.
+
+    Attributes:
+        steady: For a gradient that stays the same.
+        alternating: For a gradient that changes its sign at each step.
+        decay: For a displacement of the weight that changes its sign at each step.
+        rate: The optimizer's learning rate.
+        valid: Whether these describe the optimizer.
+    """
+
+    steady: Vector
+    alternating: Vector
+    decay: Vector
+    rate: jax.Array
+    valid: jax.Array
+
+
+def measure(
+    loss_fn: Loss, params: optax.Params, tx: optax.GradientTransformation, state: optax.OptState
+) -> Response:
+    """The response of the update that `tx` is about to make."""
+    state = _in_full_precision(_shaped_as_init(state, tx, params))
+    structure = jax.tree.structure(params)
+    value, grads = jax.value_and_grad(loss_fn)(params)
+    weights, gradient = (
+        [_hessian.widened(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, grads)
+    )
+    gradient = [leaf.conj() for leaf in gradient]
+
+    def step(gradient: Vector, weights: Vector, state: optax.OptState) -> tuple[Vector, object]:
+        grads, params = (jax.tree.unflatten(structure, leaves) for leaves in (gradient, weights))
+        updates, state = optax.with_extra_args_support(tx).update(
+            grads, state, params, value=value, grad=grads, value_fn=loss_fn
+        )
+        return jax.tree.leaves(updates), _in_full_precision(state)
+
+    zeros, ones = optax.tree.zeros_like(weights), optax.tree.ones_like(weights)
+    state = _with_gradient_counted(step, gradient, weights, state)
+    to_gradient = _impulse_response(step, state, ones, zeros)
+    to_weights = _impulse_response(step, state, zeros, ones)
+    steady, alternating = _total(to_gradient, 1), _total(to_gradient, -1)
+
+    # Each weight must respond to its own gradient alone, however large the weights are.
+    mixed = _hessian.scattered_like(weights)
+    nearby = optax.tree.scale(_SMALL, (gradient, weights))
+    _, moved = jax.jvp(lambda g: step(g, nearby[1], state)[0], (nearby[0],), (mixed,))
+    separate = _agree(
+        [-r[0] * m for r, m in zip(to_gradient, mixed, strict=True)],
+        list(map(finite_or_zero, moved)),
+    )
+    one_momentum = _agree(
+        [r[3] for r in to_gradient],
+        [r[2] * _momentum(r) for r in to_gradient],
+        scale=[r[0] for r in to_gradient],
+    )
+    # These two change their rule from step to step, or with the size of the weights.
+    unmodelled = _holds(state, optax.MultiStepsState) or _holds(state, optax.FactoredState)
+    responds = optax.tree.sum(alternating) > 0
+    valid = separate & one_momentum & responds & (not unmodelled)
+    rate = _learning_rate(step, state, weights)
+    return Response(steady, alternating, _total(to_weights, -1), rate, valid)
+
+
+def _shaped_as_init(
+    state: optax.OptState, tx: optax.GradientTransformation, params: optax.Params
+) -> optax.OptState:
+    """The state's arrays in the containers of `tx.init`. NNX keeps them in its own."""
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"tx must be an Optax transformation; got a {type(tx).__name__}. For an nnx.Optimizer, "
+            "pass optimizer.tx and optimizer.opt_state."
+        )
+    expected, structure = jax.tree.flatten(jax.eval_shape(tx.init, params))
+    leaves = list(map(jnp.asarray, jax.tree.leaves(state)))
+    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in expected]:
+        raise ValueError("opt_state does not fit: it must come from tx.init(params) or tx.update.")
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _in_full_precision(state: optax.OptState) -> optax.OptState:
+    """The state with nothing rounded to 16 bits, which would blur the momentum."""
+
+    def plain(node: optax.OptState) -> optax.OptState:
+        if isinstance(node, CompensatedState):
+            return CompensatedState(_in_full_precision(node.inner_state), None)
+        return node
+
+    state = jax.tree.map(plain, state, is_leaf=lambda node: isinstance(node, CompensatedState))
+    floats, rebuild = floats_of(state)
+    return rebuild([_hessian.widened(jnp.asarray(leaf)) for leaf in floats])
+
+
+def _with_gradient_counted(
+    step: _Step, gradient: Vector, weights: Vector, state: optax.OptState
+) -> optax.OptState:
+    """Adds this step's gradient to the moments, and leaves step counts and schedules as they are.
+
+    The update divides by moments that include its own gradient. At step 0 they hold no other.
+    """
+    zeros = optax.tree.zeros_like(weights)
+    old, rebuild = floats_of(state)
+    real, idle = (
+        floats_of(step(g, w, state)[1])[0] for g, w in ((gradient, weights), (zeros,) * 2)
+    )
+    return rebuild(
+        [jnp.where(r == i, o, o + (r - i)) for o, r, i in zip(old, real, idle, strict=True)]
+    )
+
+
+def _impulse_response(
+    step: _Step, state: optax.OptState, gradient: Vector, weights: Vector
+) -> Vector:
+    """Minus the first four updates after a small impulse, along a new first axis.
+
+    The derivative is taken where gradient and weights are 0. There no second moment responds.
+    """
+    moments, rebuild = floats_of(state)
+    zeros = optax.tree.zeros_like(weights)
+
+    def update(inputs: tuple[Vector, Vector], moments: Vector) -> tuple[Vector, Vector]:
+        updates, new = step(*inputs, rebuild(moments))
+        return updates, optax.tree.cast_like(floats_of(new)[0], moments)
+
+    def respond(carried: Vector, on: jax.Array) -> tuple[Vector, Vector]:
+        impulse = jax.tree.map(lambda leaf: jnp.where(on, leaf, 0), (gradient, weights))
+        _, (updates, carried) = jax.jvp(update, ((zeros, zeros), moments), (impulse, carried))
+        # Optax's Adam has no finite derivative for a weight that never had a gradient.
+        return carried, [-finite_or_zero(leaf).real for leaf in updates]
+
+    return jax.lax.scan(respond, optax.tree.zeros_like(moments), jnp.arange(4) == 0)[1]
+
+
+def _momentum(response: jax.Array) -> jax.Array:
+    """The factor by which an impulse response falls at each step, after its first."""
+    return finite_or_zero(response[2] / response[1])
+
+
+def _total(responses: Vector, sign: int) -> Vector:
+    """Sums each response as a geometric series, with alternating signs if `sign` is -1."""
+    return [r[0] + sign * r[1] / (1 - sign * _momentum(r)) for r in responses]
+
+
+def _agree(left: Vector, right: Vector, scale: Vector | None = None) -> jax.Array:
+    size = functools.partial(optax.tree.norm, ord=1)
+    return size(optax.tree.sub(left, right)) <= _MISFIT * size(scale or left)
+
+
+def _holds(state: optax.OptState, kind: type) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def _learning_rate(step: _Step, state: optax.OptState, weights: Vector) -> jax.Array:
+    """The gain for a steady gradient that is left when the moments' known effect is divided out.
+
+    It only splits the ratio into a sharpness and a threshold. Of several rates, it is the largest.
+    """
+    zeros, ones = optax.tree.zeros_like(weights), optax.tree.ones_like(weights)
+    heavy_ball = _holds(state, optax.TraceState)
+
+    def gains(level: jax.Array) -> jax.Array:
+        preset = _with_moments_at(state, level)
+        # Adam's second moment decays before it is used, so start it that much higher.
+        preset = jax.tree.map(_undo_decay, preset, step(zeros, zeros, preset)[1], is_leaf=_adapts)
+        responses = _impulse_response(step, preset, ones, zeros)
+        steady = _total(responses, 1)
+        if heavy_ball:  # It sums the gradients, where Adam averages them.
+            steady = [s * (1 - _momentum(r)) for s, r in zip(steady, responses, strict=True)]
+        return jnp.stack([jnp.max(leaf, initial=0) for leaf in steady])
+
+    gain, quartered = jax.lax.map(gains, jnp.array([_LARGE, 4 * _LARGE], jnp.float32))
+    # The gain falls with the root of the second moment for Adam, and not at all for SGD.
+    roots = jnp.round(jnp.log2(gain / quartered))
+    return finite_or_zero(gain * _LARGE ** (roots / 2)).max()
+
+
+def _adapts(node: object) -> bool:
+    return bool((_SECOND_MOMENTS | {"e_g"}) & set(getattr(node, "_fields", ())))
+
+
+def _with_moments_at(state: optax.OptState, level: jax.Array) -> optax.OptState:
+    """Sets second moments to `level`, AdaDelta's ratio to 1, and bias corrections to 1."""
+    ended = {"mean_log_b1": -1e4, "mean_log_b2": -1e4}
+    values = {**dict.fromkeys(_SECOND_MOMENTS, level), "e_g": 0, "e_x": 0, **ended}
+
+    def preset(node: optax.OptState) -> optax.OptState:
+        if not _adapts(node):
+            return node
+        # Optax's schedules have their own count. Ours share it with the bias correction, which
+        # at the first update ignores the mean logs. So the probe takes the second for the first.
+        if isinstance(node, ScaleByAmsgradState):
+            node = node._replace(count=jnp.maximum(node.count, 1))
+        elif "count" in node._fields and "e_g" not in node._fields:
+            node = node._replace(count=jnp.full_like(node.count, 2**30))
+        names = values.keys() & node._fields
+        return node._replace(
+            **{name: optax.tree.full_like(getattr(node, name), values[name]) for name in names}
+        )
+
+    return jax.tree.map(preset, state, is_leaf=_adapts)
+
+
+def _undo_decay(before: optax.OptState, after: optax.OptState) -> optax.OptState:
+    if not (_adapts(before) and "nu" in before._fields):
+        return before
+    return before._replace(
+        nu=jax.tree.map(lambda b, a: b * finite_or_zero(b / a), before.nu, after.nu)
+    )
