@@ -6,10 +6,15 @@ import warnings
 import numpy as np
 import xarray as xr
 
+from optax_ada.sweeps import higher_is_better
+
 # Rates within this factor of each other are averaged, so that one lucky run does not decide.
 _SMOOTHING = 1.5
 _MARGIN = 2.0
+# The share of the records that give a run's final value.
 _LAST_SHARE = 0.1
+# A relative gain under this may come from rounding alone.
+_LEAST_GAIN = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +66,12 @@ def suggest_learning_rate(
     Args:
         runs: A sweep over `axis`, and optionally `seed`.
         metric: An observable, best a held-out loss.
-        maximize: Whether higher is better. You must say if the metric looks like an accuracy.
-        axis: The name of the rate's axis.
+        maximize: Whether higher is better. You must say unless the metric falls with the
+            training loss.
+        axis: The name of the rate's axis, or of its column in a table.
+
+    Raises:
+        ValueError: If every run diverged, or no rate improved the metric. It names the cause.
 
     Example:
         >>> import numpy as np, optax
@@ -73,30 +82,41 @@ def suggest_learning_rate(
         >>> print(f"{dynamics.suggest_learning_rate(runs).rate:.2f}")
         0.06
     """
-    sign = -1 if maximize else 1
-    first, final = _first_and_final(runs, metric, axis, sign)
-    rates = final[axis].values.astype(float)
-    scores, worst = final.mean("seed").values, final.max("seed").values
-    if not np.isfinite(scores).any():
-        raise ValueError(f"Every rate diverged, down to {rates[0]:.3g}: sweep lower rates.")
-    bounded = 0 <= scores.min() <= scores.max() <= 1
-    rises = runs["step"][0] == 0 and first - scores.min() < (scores.max() - first) / 5
-    named_cost = "loss" in metric.lower() or "err" in metric.lower()
-    if maximize is None and not named_cost and ((bounded and rises) or "acc" in metric.lower()):
-        raise ValueError(f"Is a higher {metric!r} better? Pass maximize=True or maximize=False.")
+    runs = _by_rate_and_seed(runs, metric, axis)
+    rates, values = runs[axis].values.astype(float), runs[metric].values.astype(float)
+    last = max(1, round(runs.sizes["step"] * _LAST_SHARE))
+    with np.errstate(all="ignore"):
+        final = values[..., -last:].mean(2)
+    alive = np.isfinite(final) & (runs["diverged_at"].values < 0)
+    if not alive.all(1).any():
+        raise ValueError(_why_all_failed(runs, metric, axis))
+
+    def by_run(name: str) -> np.ndarray:
+        return runs[name].values.reshape(-1, runs.sizes["step"])
+
+    losses = by_run("loss") if "loss" in runs else None
+    sign = -1 if higher_is_better(metric, maximize, by_run(metric), losses) else 1
+    # From here on, lower is better.
+    final = np.where(alive, sign * final, np.inf)
+    scores, worst = final.mean(1), final.max(1)
     lows = np.searchsorted(rates, rates / _SMOOTHING)
     highs = np.searchsorted(rates, rates * _SMOOTHING, "right")
     smoothed = np.array([scores[low:high].mean() for low, high in zip(lows, highs, strict=True)])
     smoothed = smoothed if np.isfinite(smoothed).any() else scores
     best = _lowest(smoothed)
 
-    untrained = max(first, scores[np.isfinite(scores)][0])
+    # The lowest rate that survives shows best where training starts from.
+    gentlest = sign * values[np.isfinite(scores).argmax()].mean(0)
+    if not _improved(gentlest, scores.min(), last, runs[metric].dtype):
+        raise ValueError(_why_none_helped(runs, metric, sign * gentlest[0], scores))
+
+    untrained = max(gentlest[0], scores[np.isfinite(scores)][0])
     failing = (worst > (untrained + smoothed[best]) / 2) & (rates > rates[best])
     edge = float(rates[failing][0]) if failing.any() else None
     clear = rates * _MARGIN <= (edge or np.inf)
     chosen = _lowest(np.where(clear, smoothed, np.inf)) if clear.any() else 0
 
-    seeds, score = final.sizes["seed"], sign * float(scores[chosen])
+    seeds, score = runs.sizes["seed"], sign * float(scores[chosen])
     reason = f"Its {metric} by step {runs['step'].values[-1]} is {score:.3g}"
     reason += f" over {seeds} seeds" if seeds > 1 else ""
     reason += ", the best" if chosen == best else f"; the best is at {rates[best]:.3g}"
@@ -125,13 +145,29 @@ def _lowest(scores: np.ndarray) -> int:
     return int(ties[len(ties) // 2])
 
 
-def _first_and_final(
-    runs: xr.Dataset, metric: str, axis: str, sign: int
-) -> tuple[float, xr.DataArray]:
-    """The metric's typical first value, and its final one by rate and seed: inf if diverged."""
+def _by_rate_and_seed(runs: xr.Dataset, metric: str, axis: str) -> xr.Dataset:
+    """The metric, the loss and `diverged_at`, over rising rates, seeds and steps in that order."""
     if metric not in runs:
         raise ValueError(f"metric must be one of {list(map(str, runs))}; got {metric!r}.")
-    values = sign * runs[metric].astype(float)
+    if axis not in runs.coords or runs[axis].dtype.kind not in "fiu":
+        raise ValueError(
+            f"axis must name the rates, which are numbers; got {axis!r}. The coordinates are "
+            f"{list(map(str, runs.coords))}."
+        )
+    if runs[axis].ndim == 1 and (table := runs[axis].dims[0]) != axis:
+        varied = [
+            name
+            for name, column in runs.coords.items()
+            if column.dims == (table,) and name not in (axis, table)
+            if len(set(column.values.tolist())) > 1
+        ]
+        if varied:
+            raise ValueError(
+                f"The rows of {table!r} differ in {varied} as well as in {axis!r}, so no rate can "
+                "be judged alone. Keep the rows of one setting with runs.isel, or use sweeps.tune."
+            )
+        runs = runs.swap_dims({table: axis})
+    values = runs[metric]
     dims = {dim for dim, size in values.sizes.items() if size > 1}
     if axis not in dims or "step" not in values.dims or dims - {axis, "seed", "step"}:
         raise ValueError(
@@ -143,10 +179,63 @@ def _first_and_final(
             f"The last record is of step {runs['step'].values[-1]}, too early to judge a run by. "
             "Use a smaller `every`, or steps = a multiple of it plus 1."
         )
-    last = max(1, round(values.sizes["step"] * _LAST_SHARE))
+    has_loss = "loss" in runs and set(runs["loss"].dims) == set(values.dims)
+    runs = runs[list({metric, "diverged_at", "loss" if has_loss else metric})]
+    runs = runs.squeeze([dim for dim in runs.dims if dim not in (axis, "seed", "step")], drop=True)
+    if "seed" not in runs.dims:
+        runs = runs.drop_vars("seed", errors="ignore").expand_dims("seed")
+    return runs.transpose(axis, "seed", "step").sortby(axis)
+
+
+def _improved(curve: np.ndarray, best: float, last: int, dtype: np.dtype) -> bool:
+    """Whether `best`, a mean of `last` records, beats the start of `curve` by more than noise."""
+    start = curve[0]
+    if dtype.kind == "f" and 0 < start < 1e3 * float(np.finfo(dtype).eps) ** 2:
+        # The squared error of an exact fit is rounding, which any update may lower or erase.
+        return 0 < best < start / 100
+    # Minibatches scatter the records. The mean size of a second difference is about twice that.
     with np.errstate(all="ignore"):
-        final = values.isel(step=slice(-last, None)).mean("step", skipna=False)
-    final = final.where(np.isfinite(final) & (runs["diverged_at"] < 0), np.inf).squeeze(drop=True)
-    starts = values.isel(step=0).values
-    first = float(np.median(starts[np.isfinite(starts)])) if np.isfinite(starts).any() else -np.inf
-    return first, (final if "seed" in final.dims else final.expand_dims("seed")).sortby(axis)
+        scatter = np.nan_to_num(abs(np.diff(curve, 2)).mean() / 2) if len(curve) >= 8 else 0
+    least = _LEAST_GAIN * abs(start)
+    from_first = start - best > max(least, 4 * scatter)
+    from_early_mean = curve[:last].mean() - best > max(least, 4 * scatter * np.sqrt(2 / last))
+    return bool(from_first or from_early_mean or np.isinf(start))
+
+
+def _why_none_helped(runs: xr.Dataset, metric: str, start: float, scores: np.ndarray) -> str:
+    step = runs["step"].values[0]
+    message = f"No rate helped: none ends with a clearly better {metric} than {start:.3g}, "
+    if step > 0:
+        return (
+            f"{message}the lowest rate's at step {step}. If training was over by then, record it "
+            "from step 0, with no transient. Otherwise sweep lower rates."
+        )
+    if np.allclose(scores, scores[0], rtol=_LEAST_GAIN, atol=0):
+        return (
+            f"{message}its first value, and all end alike. Either the gradient is zero, as with "
+            "all-zero ReLU weights or a fitted model, or every rate is far too low."
+        )
+    return f"{message}its first value. Either the model is fitted already, or sweep lower rates."
+
+
+def _why_all_failed(runs: xr.Dataset, metric: str, axis: str) -> str:
+    rates, failed_at = runs[axis].values, runs["diverged_at"].values
+    broken = [
+        name
+        for name in ("loss", metric)
+        if name in runs and runs["step"][0] == 0
+        if not np.isfinite(runs[name].values[..., 0]).all(1).any()
+    ]
+    if broken or (failed_at == 0).any(1).all():
+        return (
+            f"The {(broken or ['loss'])[0]} was not finite before any update, so no rate can help. "
+            "Look for a NaN or an infinity in the data and in the initial weights."
+        )
+    if (failed_at < 0).all():
+        return f"The {metric} is not finite at the end of any run, though no run diverged."
+    if (failed_at == failed_at[0]).all() and rates[-1] >= 10 * rates[0]:
+        return (
+            f"Every rate diverged at the same step, {failed_at[failed_at >= 0].min()}, so the rate "
+            "is unlikely to be the cause. Look for a NaN in that step's batch or gradient."
+        )
+    return f"Every rate diverged, down to {rates[0]:.3g}: sweep lower rates."

@@ -1,63 +1,107 @@
-"""Sharpness against dense Hessians, and thresholds against their closed forms."""
+"""Sharpness and eigenpairs, against dense Hessians."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
+from jax.experimental.ode import odeint
 from jax.flatten_util import ravel_pytree
 
-import optax_ada
-from optax_ada import dynamics, sweeps
-from tests.sweeps.support import logistic, quiet_sweep, regression
+from optax_ada import dynamics
+from tests.sweeps.support import regression
 
 LOSS, PARAMS, DATA = regression()
 
 
-def top_eigenvalue(params, scale=1.0):
+def network_loss(params):
+    return LOSS(params, DATA)
+
+
+def dense_hessian(loss, params):
     flat, unravel = ravel_pytree(params)
-    hessian = np.asarray(jax.hessian(lambda x: LOSS(unravel(x), DATA))(flat), float)
-    return np.linalg.eigvals(np.asarray(scale)[..., None] * hessian).real.max()
+    return np.asarray(jax.jit(jax.jacrev(jax.grad(lambda x: loss(unravel(x)))))(flat), float)
+
+
+def jitted(function, loss, *args, **options):
+    return jax.jit(lambda *args: function(loss, *args, **options))(*args)
 
 
 def test_the_largest_eigenvalue_is_not_the_largest_in_size():
     assert dynamics.sharpness(lambda w: w[0] ** 2 - 9 * w[1] ** 2, [1, 1]) == pytest.approx(2, 1e-4)
-    assert dynamics.sharpness(lambda w: -(w**2), 1.0) == pytest.approx(-2)
+    assert jitted(dynamics.sharpness, lambda w: -(w**2), 1.0) == pytest.approx(-2)
 
 
-def test_amsgrad_on_a_network():
-    system = dynamics.with_sharpness(sweeps.training(LOSS, PARAMS, optax_ada.amsgrad, data=DATA))
-    run = quiet_sweep(system, {"learning_rate": [0.01]}, steps=21, every=20).isel(step=1).squeeze()
-    state = sweeps.final_state(system, {"learning_rate": 0.01}, steps=20)
-    following = sweeps.final_state(system, {"learning_rate": 0.01}, steps=21)
-    scale = 1 / (jnp.sqrt(ravel_pytree(optax.tree.get(following.opt_state, "nu_max"))[0]) + 1e-8)
-    assert run["sharpness"] == pytest.approx(top_eigenvalue(state.params), rel=1e-3)
-    assert run["preconditioned_sharpness"] == pytest.approx(
-        top_eigenvalue(state.params, scale), 1e-3
-    )
-    assert run["stability_threshold"] == pytest.approx(38 / 0.01, rel=1e-3)
+@pytest.mark.slow
+def test_through_an_ode_solver():
+    def loss(w):
+        path = odeint(lambda y, t, w: -w[0] * y + w[1], 1.0, jnp.array([0.0, 1.0]), w, rtol=1e-6)
+        return (path[-1] - 0.2) ** 2
+
+    def solved(w):
+        return (w[1] / w[0] + (1 - w[1] / w[0]) * jnp.exp(-w[0]) - 0.2) ** 2
+
+    w = jnp.array([0.7, 0.3])
+    expected = np.linalg.eigvalsh(dense_hessian(solved, w))[-1]
+    assert jitted(dynamics.sharpness, loss, w) == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize(("nesterov", "critical"), [(False, 2 * 1.8), (True, 2 * 1.8 / 2.6)])
-def test_momentum_diverges_where_the_threshold_says(nesterov, critical):
-    system = dynamics.with_sharpness(
-        sweeps.training(
-            lambda w: w * w / 2, 1.0, lambda learning_rate: optax.sgd(learning_rate, 0.8, nesterov)
-        )
-    )
-    runs = quiet_sweep(
-        system, {"learning_rate": [0.98 * critical, 1.02 * critical]}, steps=3000, every=3000
-    )
-    ratio = (runs["preconditioned_sharpness"] / runs["stability_threshold"])[:, 0]
-    np.testing.assert_allclose(ratio, [0.98, 1.02], rtol=1e-4)
-    assert (runs["diverged_at"] >= 0).values.tolist() == [False, True]
+@pytest.mark.parametrize("loop", [False, True])
+def test_through_a_custom_derivative_in_a_scan(loop):
+    def cosine(x):
+        once = jax.lax.while_loop(lambda s: s[1] < 1, lambda s: (jnp.cos(s[0]), s[1] + 1), (x, 0))
+        return once[0] if loop else jnp.cos(x)
+
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (sine(x), x), lambda x, g: (g * cosine(x),))
+
+    def loss(w, sine=sine):
+        return jax.lax.scan(lambda x, _: (sine(w[0] * x + w[1]), None), 0.5, length=3)[0] ** 2
+
+    w = jnp.array([0.7, 0.3])
+    expected = np.linalg.eigvalsh(dense_hessian(lambda w: loss(w, jnp.sin), w))[-1]
+    assert jitted(dynamics.sharpness, loss, w) == pytest.approx(expected, rel=1e-4)
 
 
-def test_needs_a_loss():
-    with pytest.raises(TypeError, match=r"sweeps\.training"):
-        dynamics.with_sharpness(logistic())
+@pytest.mark.parametrize("preconditioned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_eigenpairs_of_a_network(preconditioned):
+    flat, unravel = ravel_pytree(PARAMS)
+    scale = np.random.default_rng(0).uniform(0.1, 9, flat.size) ** preconditioned
+    matrix = scale[:, None] * dense_hessian(network_loss, PARAMS)
+    factors = unravel(np.float32(scale)) if preconditioned else None
+    values, vectors = jitted(dynamics.eigenpairs, network_loss, PARAMS, factors, count=3)
+    np.testing.assert_allclose(values, np.sort(np.linalg.eigvals(matrix).real)[:-4:-1], rtol=1e-4)
+    rows = np.asarray(jax.vmap(lambda tree: ravel_pytree(tree)[0])(vectors))
+    np.testing.assert_allclose(np.linalg.norm(rows, axis=1), 1, rtol=1e-5)
+    np.testing.assert_allclose(rows @ matrix.T, values[:, None] * rows, atol=1e-4 * values[0])
 
 
-def test_an_optimizer_with_a_line_search():
-    system = dynamics.with_sharpness(sweeps.training(lambda w: 3 * w**2, 1.0, optax.lbfgs))
-    assert quiet_sweep(system, {"learning_rate": [1.0]}, steps=1)["sharpness"] == pytest.approx(6)
+def test_eigenpairs_that_repeat_crowd_together_or_vanish():
+    find = jax.jit(lambda d: dynamics.eigenpairs(lambda w: d @ w**2 / 2, jnp.ones(300), count=4))
+    for diagonal in (
+        np.r_[5, 5, 5, np.linspace(-9, 4, 297)],
+        np.linspace(1, 2, 300),
+        np.r_[3, np.zeros(299)],
+        np.zeros(300),
+    ):
+        values, vectors = find(diagonal)
+        np.testing.assert_allclose(values, np.sort(diagonal)[:-5:-1], atol=1e-4)
+        np.testing.assert_allclose(vectors @ vectors.T, np.eye(4), atol=1e-4)
+    assert np.isnan(find(np.full(300, np.nan))[0]).all()
+
+
+def test_a_complex_weight_has_two_directions():
+    def loss(z):
+        return z.real**2 + 3 * z.imag**2
+
+    values, vectors = jitted(dynamics.eigenpairs, loss, 1 + 1j, count=2)
+    np.testing.assert_allclose(values, [6, 2], rtol=1e-5)
+    np.testing.assert_allclose(abs(vectors.imag), [1, 0], atol=1e-5)
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match="count must be a whole number from 1 to 2"):
+        dynamics.eigenpairs(jnp.sum, jnp.ones(2), count=3)
+    with pytest.raises(ValueError, match="preconditioner must be a tree like params"):
+        dynamics.sharpness(jnp.sum, jnp.ones(2), jnp.ones(3))
+    with pytest.raises(TypeError, match=r"params\['key'\].*no gradient"):
+        dynamics.sharpness(jnp.sum, {"key": jax.random.key(0)})

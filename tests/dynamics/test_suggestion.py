@@ -1,5 +1,7 @@
 """The suggested learning rate."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -18,6 +20,7 @@ def suggest(rates):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "low", "high"), [(optax_ada.amsgrad, 1e-4, 0.3), (optax_ada.adadelta, 0.1, 300)]
 )
@@ -81,3 +84,88 @@ def test_an_accuracy_is_never_minimized_by_mistake():
     assert found.score > 0.99
     with pytest.raises(ValueError, match="step 0, too early"):
         dynamics.suggest_learning_rate(runs.isel(step=[0]))
+
+
+RATES = {"learning_rate": np.geomspace(1e-3, 3, 30)}
+X = np.random.default_rng(0).normal(size=(64, 3))
+Y = X @ [1.0, -2.0, 0.5]
+NOISY_Y = Y + np.random.default_rng(1).normal(size=64)
+
+
+def squared_error(w, batch):
+    return jnp.mean((batch[0] @ w - batch[1]) ** 2)
+
+
+def fitting(w, x=X, y=Y, **options):
+    return sweeps.training(squared_error, w, optax.sgd, data=(x, y), **options)
+
+
+@pytest.mark.parametrize("transient", [0, 50])
+def test_a_score_is_asked_about_whatever_its_name(transient):
+    runs = quiet_sweep(fitting(np.zeros(3), y=NOISY_Y), RATES, steps=99, transient=transient)
+    best = dynamics.suggest_learning_rate(runs).best_rate
+    loss = runs["loss"].astype(float)
+    for name, score in {"top1": 100 / (1 + loss), "f1": 1 / (1 + loss), "reward": -loss}.items():
+        with pytest.raises(ValueError, match=f"higher '{name}'.*maximize=True"):
+            dynamics.suggest_learning_rate(runs.assign({name: score}), name)
+        found = dynamics.suggest_learning_rate(runs.assign({name: score}), name, maximize=True)
+        assert found.best_rate == pytest.approx(best, rel=0.6)
+    assert (
+        dynamics.suggest_learning_rate(runs.assign(accrued=2 * loss), "accrued").best_rate == best
+    )
+
+
+def dead_network():
+    def loss(w):
+        return jnp.mean((jax.nn.relu(X @ w[0]) @ w[1] - Y) ** 2)
+
+    return sweeps.training(loss, [np.zeros((3, 4)), np.zeros(4)], optax.sgd)
+
+
+LEAST_SQUARES = np.linalg.lstsq(X, NOISY_Y)[0]
+BEYOND_HELP = {
+    "dead": dead_network,
+    "exact": lambda: fitting(np.array([1.0, -2.0, 0.5])),
+    "fitted": lambda: fitting(LEAST_SQUARES, y=NOISY_Y),
+    "fitted, in batches": lambda: fitting(LEAST_SQUARES, y=NOISY_Y, batch_size=4),
+}
+
+
+@pytest.mark.parametrize("system", BEYOND_HELP.values(), ids=BEYOND_HELP)
+def test_says_when_no_rate_helped(system):
+    runs = quiet_sweep(system(), RATES, steps=200)
+    for recorded in (runs, runs.isel(step=slice(100, None))):
+        with pytest.raises(ValueError, match="No rate helped"):
+            dynamics.suggest_learning_rate(recorded)
+
+
+def test_noisy_batches_do_not_hide_a_gain():
+    runs = quiet_sweep(fitting(np.zeros(3), y=NOISY_Y, batch_size=1), RATES, steps=600)
+    assert 1e-3 < dynamics.suggest_learning_rate(runs).rate < 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "transient", "cause"),
+    [
+        ({}, 0, "loss was not finite before any update"),
+        ({}, 20, "loss was not finite before any update"),
+        ({"batch_size": 2}, 0, "same step.*NaN in that step's batch"),
+    ],
+)
+def test_a_nan_in_the_data_is_not_blamed_on_the_rate(options, transient, cause):
+    system = fitting(np.zeros(3), y=np.where(np.arange(64) == 7, np.nan, Y), **options)
+    runs = quiet_sweep(system, {"learning_rate": [1e-3, 0.1]}, steps=40, transient=transient)
+    with pytest.raises(ValueError, match=cause):
+        dynamics.suggest_learning_rate(runs)
+
+
+def test_tables_and_strings():
+    runs = quiet_sweep(QUADRATIC, RATES, steps=99)
+    expected = dynamics.suggest_learning_rate(runs)
+    table = runs.swap_dims(learning_rate="trial").assign_coords(kind=("trial", ["a"] * 30))
+    assert dynamics.suggest_learning_rate(table) == expected
+    assert dynamics.suggest_learning_rate(runs.expand_dims(kind=["a"])) == expected
+    with pytest.raises(ValueError, match=r"differ in \['kind'\].*sweeps\.tune"):
+        dynamics.suggest_learning_rate(table.assign_coords(kind=("trial", ["a", "b"] * 15)))
+    with pytest.raises(ValueError, match="axis must name the rates"):
+        dynamics.suggest_learning_rate(table, axis="kind")
