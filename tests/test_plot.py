@@ -1,21 +1,19 @@
 """What the pictures show, and where."""
 
+import itertools
+
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import pytest
+import xarray as xr
 
 from optax_ada import dynamics, plot, sweeps
+from tests.pictures import darkness, visible_ticks
 from tests.sweeps.support import logistic, quiet_sweep
 
 SPAN = {"steps": 900, "transient": 600, "progress": False}
-
-
-def darkness(ax, x, y):
-    ax.figure.canvas.draw()
-    pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1, :, :3]
-    column, row = ax.transData.transform((x, y)).astype(int)
-    return 1 - pixels[row - 2 : row + 3, column - 1 : column + 2].mean(2).min() / 255
 
 
 @pytest.mark.parametrize("space", [np.linspace, np.geomspace])
@@ -68,3 +66,83 @@ def test_a_regime_map_puts_each_run_in_its_cell():
     assert plot.regime_map(report, "lyapunov").figure.axes[1].get_ylabel() == "lyapunov"
     with pytest.raises(ValueError, match=r"one axis.*\.sel"):
         plot.lyapunov(report)
+
+
+def runs_of(values, **coords):
+    return xr.Dataset({"loss": ([*coords, "step"], values)}, coords)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("level", [np.log(2), 0.1, -0.7, 0.0, 3e-9])
+def test_runs_that_all_settle_at_one_value_are_a_flat_line(level, dtype):
+    values = np.full((50, 20), level, dtype)
+    values[::7] *= 1 + np.finfo(dtype).eps
+    ax = plot.bifurcation(runs_of(values, rate=np.linspace(1, 2, 50)))
+    low, high = ax.get_ylim()
+    assert low < level < high
+    assert min(darkness(ax, rate, level) for rate in (1.01, 1.1)) > 0.6
+
+
+@pytest.mark.parametrize("count", [5, 30])
+@pytest.mark.parametrize("ends", [(0.0101, 0.0103), (0.3, 0.30001), (1e-4, 9e-4), (2, 150)])
+def test_ticks_are_legible_on_a_narrow_log_zoom(ends, count):
+    grid = np.geomspace(*ends, count)
+    report = xr.Dataset({"fit": (("a", "b"), np.eye(count))}, {"a": grid, "b": grid})
+    ax = plot.regime_map(report, "fit", ax=plt.subplots(figsize=(5, 3))[1])
+    ax.figure.canvas.draw()
+    for axis in (ax.xaxis, ax.yaxis):
+        labels = visible_ticks(axis)
+        assert len({label.get_text() for label in labels}) == len(labels) >= 2
+        boxes = [label.get_window_extent() for label in labels]
+        assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_a_spectrogram_is_bright_at_each_runs_frequency():
+    tones = np.linspace(0.4, 0.1, 7) ** 2 * 2.5
+    waves = np.sin(2 * np.pi * tones[:, None] * np.arange(128))
+    ax = plot.spectrogram(dynamics.spectrum(runs_of(waves, rate=np.arange(7.0))["loss"]))
+    for rate in (0, 2, 5):
+        assert darkness(ax, rate, tones[rate]) < 0.5 < darkness(ax, rate, 0.5 - tones[rate] / 2)
+        assert darkness(ax, 6 - rate, tones[rate]) > 0.5
+
+
+def test_every_regime_has_a_colour_of_its_own():
+    names = ["settled", "drifting", "periodic", "quasiperiodic"]
+    names += ["oscillating", "noisy", "chaotic", "diverged"]
+    report = xr.Dataset({"regime": (("a", "kind"), [names] * 2)}, {"a": [1, 2], "kind": names})
+    ax = plot.regime_map(report)
+    assert [label.get_text() for label in ax.get_yticklabels()] == names
+    assert len({darkness(ax, 1, row) for row in range(8)}) == 8
+    assert darkness(ax, 1, 7) == 1
+
+
+def test_tables_and_strings():
+    rates = np.array([3.0, 1.0, 2.0])
+    runs = runs_of(np.stack([rates, 2 * rates])[..., None], kind=["a", "b"], rate=rates)
+    ax = plot.loss(runs)
+    curves = {line.get_label(): line.get_ydata().tolist() for line in ax.lines}
+    assert curves == {"kind a": [1, 2, 3], "kind b": [2, 4, 6]}
+    with pytest.raises(ValueError, match="axis of numbers, and 'kind' holds"):
+        plot.bifurcation(runs.isel(rate=0))
+
+    table = runs.sel(kind="a").swap_dims(rate="trial").assign_coords(b2=("trial", [0.9] * 3))
+    assert plot.loss(table).lines[0].get_xdata().tolist() == [1, 2, 3]
+    table["b2"] = "trial", [0.9, 0.5, 0.7]
+    with pytest.raises(ValueError, match=r"differ in \['rate', 'b2'\].*swap_dims\(trial='rate'\)"):
+        plot.loss(table)
+    assert plot.bifurcation(table.swap_dims(trial="b2")).get_xlabel() == "b2"
+    ax = plot.spectrum(dynamics.spectrum(table["loss"].isel(step=[0] * 8) * np.arange(8)))
+    assert ax.lines[0].get_label() == "rate 3, b2 0.9"
+
+
+def test_sharpness_is_drawn_under_its_threshold():
+    plain = sweeps.training(lambda w: jnp.sum(np.array([3, 1]) * w**2) / 2, np.ones(2), optax.sgd)
+    rates = np.linspace(0.1, 0.5, 9)
+    runs = quiet_sweep(dynamics.with_sharpness(plain), {"learning_rate": rates}, steps=3)
+    few, many = plot.sharpness(runs.isel(learning_rate=[0, 8])), plot.sharpness(runs)
+    assert (few.get_xlabel(), many.get_xlabel()) == ("step", "learning rate")
+    assert [line.get_linestyle() for line in few.lines[:4]] == ["-", "--"] * 2
+    np.testing.assert_allclose([line.get_ydata()[1] for line in few.lines[:4]], [3, 20, 3, 4], 1e-4)
+    np.testing.assert_allclose(many.lines[1].get_ydata(), 2 / rates, 1e-4)
+    with pytest.raises(ValueError, match="with_sharpness"):
+        plot.sharpness(runs[["loss"]])

@@ -2,7 +2,18 @@
 
 from optax_ada.plot._bifurcation import bifurcation
 from optax_ada.plot._curves import loss, lyapunov
+from optax_ada.plot._explore import explore
 from optax_ada.plot._regimes import regime_map
+from optax_ada.plot._sharpness import sharpness
 from optax_ada.plot._spectra import spectrogram, spectrum
 
-__all__ = ["bifurcation", "loss", "lyapunov", "regime_map", "spectrogram", "spectrum"]
+__all__ = [
+    "bifurcation",
+    "explore",
+    "loss",
+    "lyapunov",
+    "regime_map",
+    "sharpness",
+    "spectrogram",
+    "spectrum",
+]

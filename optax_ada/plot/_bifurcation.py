@@ -6,10 +6,10 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 
 from optax_ada.plot._regimes import with_bands
-from optax_ada.plot._scales import group_columns, labelled_axes, value_range
-from optax_ada.plot._selection import only_axis, pick, rising
+from optax_ada.plot._scales import group_columns, labelled_axes, set_y_range, value_range
+from optax_ada.plot._selection import over_one_axis, pick
 
-_INK = colors.LinearSegmentedColormap.from_list("ink", ["#9DB8D2", "#04121F"])
+INK = colors.LinearSegmentedColormap.from_list("ink", ["#9DB8D2", "#04121F"])
 
 
 def bifurcation(
@@ -38,28 +38,34 @@ def bifurcation(
         'learning rate'
     """
     values = pick(runs, variable)
-    axis = only_axis(values, pooled=("seed", "step", "iterate"))
     if isinstance(runs, xr.Dataset) and "diverged_at" in runs and (runs["diverged_at"] < 0).any():
         values = values.where(runs["diverged_at"] < 0)
-    values = rising(values, axis).transpose(axis, ...)
+    values, axis = over_one_axis(values, pooled=("seed", "step", "iterate"))
     grid, points = values[axis].values, values.values.reshape(values.sizes[axis], -1)
     ax = labelled_axes(ax, axis, grid, values.name)
-    low, high, log = value_range(points, ylim)
+    low, high, log = shown = value_range(points, ylim)
     rows = max(int(ax.bbox.height), 50)
     y_edges = (np.geomspace if log else np.linspace)(low, high, rows + 1)
     x_edges, column = group_columns(grid, ax.bbox.width)
     with np.errstate(all="ignore"):
         height = np.log(points / low) / np.log(high / low) if log else (points - low) / (high - low)
+    shade = shading(height, column, rows)
+    ax.pcolormesh(x_edges, y_edges, shade, cmap=INK, vmin=0, vmax=1, rasterized=True)
+    set_y_range(ax, shown)
+    return with_bands(ax, report)
+
+
+def shading(height: np.ndarray, column: np.ndarray, rows: int) -> np.ma.MaskedArray:
+    """How dark each cell is, from 0 to 1, and masked where it is empty.
+
+    `height` has a row of points for each run, from 0 at the bottom of the picture to 1 at its top.
+    `column` is each run's column.
+    """
     inside = (height >= 0) & (height < 1)
-    cells = column[inside.nonzero()[0]] * rows + (height[inside] * rows).astype(int).clip(
-        0, rows - 1
-    )
-    counts = np.bincount(cells, minlength=rows * (len(x_edges) - 1)).reshape(-1, rows).T
+    row = (height[inside] * rows).astype(int).clip(0, rows - 1)
+    cells = column[inside.nonzero()[0]] * rows + row
+    counts = np.bincount(cells, minlength=rows * (column[-1] + 1)).reshape(-1, rows).T
     # Two cells thick, since a line thinner than a pixel can vanish.
     counts[1:] = np.maximum(counts[1:], counts[:-1])
     # Each column has its own scale, or a fixed point would leave chaos too faint to see.
-    shade = np.ma.masked_equal(counts, 0) / np.maximum(counts.max(0), 1)
-    norm = colors.PowerNorm(0.5, 0, 1)
-    ax.pcolormesh(x_edges, y_edges, shade, cmap=_INK, norm=norm, rasterized=True)
-    ax.set(yscale="log" if log else "linear", ylim=(low, high))
-    return with_bands(ax, report)
+    return np.ma.masked_equal(np.sqrt(counts / np.maximum(counts.max(0), 1)), 0)

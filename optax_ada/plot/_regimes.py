@@ -1,21 +1,24 @@
 """Regimes as colours: in a band along another picture, or over two axes."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from matplotlib import colors, patches
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.transforms import Transform
 
 from optax_ada.plot._scales import cell_edges, is_geometric, label_for, labelled_axes, value_range
-from optax_ada.plot._selection import only_axis, pick, rising
+from optax_ada.plot._selection import by_column, is_numeric, over_one_axis, pick, rising
+from optax_ada.plot._ticks import distinct_labels, set_scale
 
-# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _REGIME_COLOURS = {
     "drifting": "#56B4E9",
     "settled": "#009E73",
     "periodic": "#F0E442",
     "quasiperiodic": "#CC79A7",
+    "oscillating": "#E69F00",
+    "noisy": "#0072B2",
     "chaotic": "#D55E00",
     "diverged": "#000000",
     "undetermined": "#BBBBBB",
@@ -37,50 +40,73 @@ def regime_map(report: xr.Dataset, variable: str = "regime", *, ax: Axes | None 
     values = values.squeeze() if values.ndim > 2 else values
     if values.ndim != 2:
         raise ValueError(f"A map needs two axes; got {values.dims}. Pick others' values with .sel.")
-    across, up = map(str, values.dims)
-    values = rising(rising(values, across), up)
-    x, y = values[across].values, values[up].values
-    ax = labelled_axes(ax, across, x, up)
-    # Decays are swept geometrically in 1 - b, which a logit scale spaces evenly.
-    decay = bool(((y > 0) & (y < 1)).all()) and is_geometric(1 - y[::-1]) and not is_geometric(y)
-    ax.set_yscale("logit" if decay else "log" if is_geometric(y) else "linear")
-    edges = cell_edges(x), 1 - cell_edges(1 - y[::-1])[::-1] if decay else cell_edges(y)
+    values, across = by_column(values, values.dims[0])
+    values, up = by_column(values, values.dims[1])
+    for name in (across, up):
+        values = rising(values, name) if is_numeric(values[name]) else values
+    ax = labelled_axes(ax, across, None, up)
+    edges = _lay_out(ax, ax.xaxis, values[across]), _lay_out(ax, ax.yaxis, values[up])
     if variable == "regime":
-        _draw_regimes(ax, *edges, values.values.T)
+        _draw_regimes(ax, *edges, values.values.T, ax.transData)
     else:
         image = np.ma.masked_invalid(values.values.T.astype(float))
-        norm = "log" if image.count() and value_range(image.compressed(), None)[2] else "linear"
+        norm = "log" if image.count() and value_range(image.compressed()).log else "linear"
         mesh = ax.pcolormesh(*edges, image, cmap="cividis", norm=norm, rasterized=True)
         ax.figure.colorbar(mesh, ax=ax, label=label_for(variable))
-    if decay:
-        ticks = y[:: -(-len(y) // 6)]
-        ax.set_yticks(ticks, [f"{1 - float(f'{1 - tick:.1g}'):g}" for tick in ticks])
-        ax.set_yticks([], minor=True)
-    elif len(y) <= 8:
-        ax.set_yticks(y, [f"{value:.3g}" for value in y])
-        ax.set_yticks([], minor=True)
     return ax
+
+
+def _lay_out(ax: Axes, axis: Axis, coordinate: xr.DataArray) -> np.ndarray:
+    """Gives `axis` a scale and ticks that suit the coordinate. Returns the borders of its cells."""
+    values = coordinate.values
+    if not is_numeric(coordinate):
+        axis.set_ticks(range(len(values)), list(map(str, values)))
+        return np.arange(len(values) + 1) - 0.5
+    # Decays are swept geometrically in 1 - b, which a logit scale spaces evenly.
+    gaps = 1 - values[::-1]
+    decay = values[0] > 0 and gaps[0] > 0 and is_geometric(gaps) and not is_geometric(values)
+    scale = "logit" if decay else "log" if is_geometric(values) else "linear"
+    set_scale(axis, scale)
+    if decay:
+        ticks = values[:: -(-len(values) // 6)]
+        axis.set_ticks(ticks, [f"{1 - float(gap):.15g}" for gap in distinct_labels(1 - ticks, 2)])
+        axis.set_ticks([], minor=True)
+        return 1 - cell_edges(gaps)[::-1]
+    if len(values) <= 8 and axis is ax.yaxis:
+        axis.set_ticks(values, distinct_labels(values))
+        axis.set_ticks([], minor=True)
+    return cell_edges(values)
 
 
 def with_bands(ax: Axes, report: xr.Dataset | None) -> Axes:
     if report is not None:
-        regime = pick(report, "regime")
-        axis = only_axis(regime)
-        regime, limits = rising(regime, axis), {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
+        regime, axis = over_one_axis(pick(report, "regime"))
+        limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
         edges = cell_edges(regime[axis].values), np.array([0.965, 1])
-        _draw_regimes(ax, *edges, regime.values.reshape(1, -1), transform=ax.get_xaxis_transform())
+        _draw_regimes(ax, *edges, regime.values.reshape(1, -1), ax.get_xaxis_transform())
         ax.set(**limits)
     return ax
 
 
 def _draw_regimes(
-    ax: Axes, x: np.ndarray, y: np.ndarray, regimes: np.ndarray, **style: Any
+    ax: Axes, x: np.ndarray, y: np.ndarray, regimes: np.ndarray, transform: Transform
 ) -> None:
+    if unknown := set(regimes.ravel()) - _REGIME_COLOURS.keys():
+        raise ValueError(
+            f"These are not regimes of dynamics.diagnose: {sorted(map(str, unknown))}."
+        )
     masks = {name: regimes == name for name in _REGIME_COLOURS}
     codes = np.argmax(list(masks.values()), 0)
     palette = colors.ListedColormap(list(_REGIME_COLOURS.values()))
     ax.pcolormesh(
-        x, y, codes, cmap=palette, vmin=-0.5, vmax=palette.N - 0.5, rasterized=True, **style
+        x,
+        y,
+        codes,
+        cmap=palette,
+        vmin=-0.5,
+        vmax=palette.N - 0.5,
+        rasterized=True,
+        transform=transform,
     )
     keys = [
         patches.Patch(color=colour, label=name)

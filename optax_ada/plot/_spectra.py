@@ -1,20 +1,12 @@
 """Power spectra."""
 
-import itertools
-
 import numpy as np
 import xarray as xr
 from matplotlib import colors
 from matplotlib.axes import Axes
 
-from optax_ada.plot._scales import (
-    LINE,
-    MARK,
-    group_columns,
-    label_for,
-    labelled_axes,
-)
-from optax_ada.plot._selection import only_axis, pick, rising
+from optax_ada.plot._scales import PALETTE, group_columns, labelled_axes
+from optax_ada.plot._selection import over_one_axis, pick, run_label
 
 _SPECTRUM_DECADES = 10
 
@@ -30,16 +22,15 @@ def spectrum(found: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     power = pick(found, "power")
     dims = [dim for dim in power.dims if dim != "frequency"]
     count = power.size // power.sizes["frequency"]
-    if count > 6:
+    if count > len(PALETTE):
         raise ValueError(f"{count} spectra are too many: pick some with .sel, or use spectrogram.")
     ax = labelled_axes(ax, _frequency_label(found), None, "power")
-    palette = itertools.cycle([LINE, MARK, "#009E73", "#CC79A7", "#E69F00", "#000000"])
     floor = _power_floor(power.values)
-    for index, colour in zip(
-        np.ndindex(*(power.sizes[dim] for dim in dims)), palette, strict=False
+    for colour, position in zip(
+        PALETTE, np.ndindex(*(power.sizes[dim] for dim in dims)), strict=False
     ):
-        one = found.isel(dict(zip(dims, index, strict=True)))
-        label = ", ".join(f"{label_for(dim)} {one[dim].item():.4g}" for dim in dims)
+        index = dict(zip(dims, position, strict=True))
+        one, label = found.isel(index), run_label(found, index)
         ax.plot(
             one["frequency"], np.maximum(one["power"], floor), color=colour, lw=0.9, label=label
         )
@@ -60,9 +51,8 @@ def spectrogram(found: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> plot.spectrogram(dynamics.spectrum(runs["x"])).get_ylabel()
         'frequency (cycles per step)'
     """
-    power = pick(found, "power")
-    axis = only_axis(power, pooled=("frequency",))
-    power = rising(power, axis).transpose("frequency", axis, ...)
+    power, axis = over_one_axis(pick(found, "power"), pooled=("frequency",))
+    power = power.transpose("frequency", axis, ...)
     grid, image = power[axis].values, power.values.reshape(power.shape[:2])
     ax = labelled_axes(ax, axis, grid, _frequency_label(found))
     x_edges, column = group_columns(grid, ax.bbox.width * 0.7)
