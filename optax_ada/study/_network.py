@@ -1,7 +1,5 @@
 """The paper's network: sigmoid layers of 28, one output, no biases."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,5 +26,5 @@ class Network:
         return layers, layers[-1] - targets
 
 
-def observables(residuals: jax.Array, new_weights: list[jax.Array]) -> dict[str, Any]:
+def observables(residuals: jax.Array, new_weights: list[jax.Array]) -> dict[str, jax.Array]:
     return {"error": jnp.mean(abs(residuals)), "output_weight": jnp.mean(new_weights[-1])}

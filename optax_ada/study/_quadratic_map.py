@@ -1,14 +1,17 @@
 """The paper's "error map", `x <- a - x - x^2`, where `a` is the learning rate."""
 
-from typing import Any
+from typing import TypeVar
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from optax_ada import sweeps
 
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
-def error_map_step(x: Any, learning_rate: Any) -> Any:
+
+def error_map_step(x: Array, learning_rate: Array) -> Array:
     return learning_rate - x - x * x
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,14 @@ import numpy as np
 import optax
 
 from optax_ada import sweeps
-from optax_ada._optimizers import hyperparameters
-from optax_ada._optimizers.amsgrad import scale_by_amsgrad
+from optax_ada._optimizers import hyperparameters, scale_by_amsgrad
 from optax_ada.study._network import Network, observables
 from optax_ada.sweeps import as_jax, name_of
+
+_Scalar = float | jax.Array
+_Arrays = list[jax.Array]
+_Seen = dict[str, jax.Array]
+_WeightsAndMoments = tuple[_Arrays, optax.OptState]
 
 
 def training(
@@ -38,14 +41,16 @@ def training(
     """
     network = Network(digit, seed, hidden_layers)
 
-    # The residuals leave as model state, which spares `error` a second forward pass.
-    def loss(weights: list[jax.Array], _: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # The loss returns its residuals as model state, so that `error` needs no second forward pass.
+    def loss(weights: _Arrays, _: jax.Array) -> tuple[jax.Array, jax.Array]:
         residuals = network.forward(weights)[1]
         return 0.5 * jnp.sum(residuals**2), residuals
 
     plain = sweeps.training(loss, network.weights, optimizer, model_state=np.zeros((8, 1)))
 
-    def step(state: sweeps.TrainingState, t: jax.Array, /, **point: Any) -> Any:
+    def step(
+        state: sweeps.TrainingState, t: jax.Array, /, **point: object
+    ) -> tuple[sweeps.TrainingState, _Seen]:
         new, seen = plain.step(state, t, **point)
         return new, {**observables(new.model_state, new.params), **seen}
 
@@ -67,14 +72,20 @@ def as_printed(*, digit: int = 0, seed: int = 1) -> sweeps.System:
     """
     network = Network(digit, seed, hidden_layers=3)
 
-    def rule(b1: Any = 0.0, b2: Any = 0.0) -> optax.GradientTransformation:
+    def rule(b1: _Scalar = 0.0, b2: _Scalar = 0.0) -> optax.GradientTransformation:
         return scale_by_amsgrad(b1, b2, eps=0.0, eps_root=1e-8, max_scope="leaf")
 
-    def init(**point: Any) -> Any:
+    def init(**point: object) -> _WeightsAndMoments:
         weights = as_jax(network.weights)
         return weights, rule().init(network.forward(weights)[0][1:-1])
 
-    def step(state: Any, t: Any, learning_rate: Any, b1: Any = 0.9, b2: Any = 0.999) -> Any:
+    def step(
+        state: _WeightsAndMoments,
+        t: jax.Array,
+        learning_rate: _Scalar,
+        b1: _Scalar = 0.9,
+        b2: _Scalar = 0.999,
+    ) -> tuple[_WeightsAndMoments, _Seen]:
         weights, moments = state
         layers, residuals = network.forward(weights)
         deltas = [residuals * layers[-1] * (1 - layers[-1])]
@@ -110,7 +121,13 @@ def reconstructed(*, digit: int = 0, seed: int = 1) -> sweeps.System:
     """
     network = Network(digit, seed, hidden_layers=2)
 
-    def step(weights: Any, t: Any, learning_rate: Any, b1: Any = 0.9, b2: Any = 0.999) -> Any:
+    def step(
+        weights: _Arrays,
+        t: jax.Array,
+        learning_rate: _Scalar,
+        b1: _Scalar = 0.9,
+        b2: _Scalar = 0.999,
+    ) -> tuple[_Arrays, _Seen]:
         layers, residuals = network.forward(weights)
         delta = residuals * layers[-1] * (1 - layers[-1])
         gain = 1 - b1 / (t.astype(delta.dtype) + 3)
@@ -127,14 +144,16 @@ def reconstructed(*, digit: int = 0, seed: int = 1) -> sweeps.System:
     )
 
 
-def _descend(weights: Any, layers: Any, directions: Any, rate: Any) -> list[jax.Array]:
+def _descend(
+    weights: _Arrays, layers: _Arrays, directions: _Arrays, rate: _Scalar
+) -> list[jax.Array]:
     return [
         matrix - rate * (layer.T @ direction)
         for matrix, layer, direction in zip(weights, layers[:-1], directions, strict=True)
     ]
 
 
-def _check(learning_rate: Any, b1: Any = 0.9, b2: Any = 0.999) -> None:
+def _check(learning_rate: _Scalar, b1: _Scalar = 0.9, b2: _Scalar = 0.999) -> None:
     hyperparameters.scalar("learning_rate", learning_rate, hyperparameters.NON_NEGATIVE)
     hyperparameters.scalar("b1", b1, hyperparameters.DECAY)
     hyperparameters.scalar("b2", b2, hyperparameters.DECAY)
