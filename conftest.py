@@ -1,13 +1,10 @@
 """Settings for the tests, and for the examples in docstrings and docs."""
 
-import jax
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 from hypothesis import settings
 
-# On a GPU, float32 products are otherwise rounded to 10 bits.
-jax.config.update("jax_default_matmul_precision", "float32")
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

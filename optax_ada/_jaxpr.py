@@ -204,6 +204,11 @@ def holds_only_arrays(body: Body) -> bool:
     )
 
 
+def calls_back(equation: Equation) -> bool:
+    """Whether Python computes the equation's results. A callback that only prints has none."""
+    return equation.primitive.name.endswith("_callback") and bool(equation.outvars)
+
+
 def shape_of(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 

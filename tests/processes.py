@@ -17,7 +17,6 @@ def start(function, *args, devices=1):
     code = f"from {module} import {function.__name__} as f; f(*{args!r})"
     settings = {
         "JAX_PLATFORMS": "cpu",
-        "JAX_DEFAULT_MATMUL_PRECISION": "float32",
         "JAX_NUM_CPU_DEVICES": str(devices),
         "PYTHONPATH": str(ROOT),
     }

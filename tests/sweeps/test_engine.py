@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optax_ada import sweeps
-from optax_ada.sweeps import pace
+from optax_ada._engine import pace
 from tests.sweeps.support import logistic, quiet_sweep
 
 
@@ -152,7 +152,8 @@ def test_the_progress_bar_is_optional(capsys):
         ({"r": [1, np.nan]}, {}, "'r'.*finite.*nan at index 1"),
         ({"r": [1e39]}, {}, "finite in float32"),
         ({"r": [2**40]}, {}, "int32"),
-        ({"r": ["1e-3"]}, {}, "real numbers"),
+        ({"r": ["1e-3"]}, {}, "Python values {'r': '1e-3'}"),
+        ({"r": [1j]}, {}, "real numbers"),
         ({"k": [1]}, {}, "unexpected keyword argument 'k'"),
         ({"step": [1]}, {}, "cannot be named 'step'"),
         ({"r": [1]}, {"transient": 5}, r"transient \(5\) must be less than steps \(5\)"),

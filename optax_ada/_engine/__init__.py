@@ -1,0 +1,56 @@
+"""Runs a system at many points. Arrays go in and arrays come out: no xarray, and no Optax.
+
+A *lane* holds one run at a time, and a *chunk* is the lanes that one compiled program advances
+side by side. A *task* is a chunk whose lanes each do a few runs, one after another, in *turns*.
+A *segment* is the stretch of a task that one call of the program covers.
+"""
+
+from optax_ada._engine.api import chunk_for, run, trace
+from optax_ada._engine.leaves import all_finite, fitted, inexact_leaves, is_key, settled
+from optax_ada._engine.memory import available_bytes
+from optax_ada._engine.request import (
+    NEVER,
+    Arrays,
+    Group,
+    Outcome,
+    Points,
+    Recorder,
+    Records,
+    Request,
+    Schedule,
+    Store,
+)
+from optax_ada._engine.settings import engine_settings, hardware
+from optax_ada._engine.states import States
+from optax_ada._engine.store import digest
+from optax_ada._engine.system import Point, Stepped, System, typed_key
+
+__all__ = [
+    "NEVER",
+    "Arrays",
+    "Group",
+    "Outcome",
+    "Point",
+    "Points",
+    "Recorder",
+    "Records",
+    "Request",
+    "Schedule",
+    "States",
+    "Stepped",
+    "Store",
+    "System",
+    "all_finite",
+    "available_bytes",
+    "chunk_for",
+    "digest",
+    "engine_settings",
+    "fitted",
+    "hardware",
+    "inexact_leaves",
+    "is_key",
+    "run",
+    "settled",
+    "trace",
+    "typed_key",
+]

@@ -1,0 +1,84 @@
+"""Plain `jax.vmap`: the reference, the GPU's layout, and the one for anything unusual."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_ada import _jaxpr
+
+Leaves = list[jax.Array]
+Array = TypeVar("Array", jax.Array, np.ndarray)
+
+
+class Layout(Protocol):
+    """How the arrays of a chunk of runs lie in memory."""
+
+    @property
+    def chunk(self) -> int: ...
+
+    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that holds an array of `shape` for each lane."""
+
+    def enter(self, array: np.ndarray) -> np.ndarray:
+        """Takes an array of shape (chunk, ...) into the layout."""
+
+    def leave(self, array: Array) -> Array:
+        """Gives an array back with shape (chunk, size), or (chunk,) for a scalar."""
+
+    def spread(self, flags: jax.Array, like: jax.Array) -> jax.Array:
+        """Broadcasts one flag for each lane to the shape of `like`."""
+
+    def evaluate(
+        self,
+        function: _jaxpr.Function,
+        consts: Sequence[jax.Array],
+        state: Leaves,
+        shared: Leaves,
+        point: Leaves,
+    ) -> Leaves:
+        """Calls `function(state, shared, point)` in each lane. Only `shared` has no lanes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Vmap:
+    """Holds each array with a first axis of lanes."""
+
+    chunk: int
+
+    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (self.chunk, *shape)
+
+    def enter(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(self.shape(array.shape[1:]))
+
+    def leave(self, array: Array) -> Array:
+        return array.reshape(self.chunk, array.size // self.chunk) if array.ndim > 1 else array
+
+    def spread(self, flags: jax.Array, like: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(flags, like.shape, (0,))
+
+    def evaluate(
+        self,
+        function: _jaxpr.Function,
+        consts: Sequence[jax.Array],
+        state: Leaves,
+        shared: Leaves,
+        point: Leaves,
+    ) -> Leaves:
+        return self._in_each_lane(
+            lambda state, point: function(consts, *state, *shared, *point), state, point
+        )
+
+    def _in_each_lane(
+        self, one_lane: Callable[[Leaves, Leaves], Leaves], state: Leaves, point: Leaves
+    ) -> Leaves:
+        if self.chunk > 1:
+            return jax.vmap(one_lane, axis_size=self.chunk)(state, point)
+        # A batch of one would miss XLA's kernels for plain matrices, and take both sides of a cond.
+        results = one_lane(*jax.tree.map(lambda leaf: leaf[0], (state, point)))
+        return [jnp.expand_dims(result, 0) for result in results]

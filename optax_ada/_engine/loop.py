@@ -1,0 +1,249 @@
+"""The loop that is compiled: it advances a chunk of runs side by side.
+
+Every count is an argument, so one program serves any values, schedule and pace.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_ada import _jaxpr
+from optax_ada._engine.layouts import Functions, Layout
+from optax_ada._engine.pace import Room
+from optax_ada._engine.request import NEVER
+
+Carry = TypeVar("Carry")
+Leaves = list[jax.Array]
+
+
+class Lanes(NamedTuple):
+    """Where each lane of a chunk stands: when its run diverged, and its state in a layout."""
+
+    diverged_at: jax.Array
+    state: Leaves
+
+
+class Counts(NamedTuple):
+    """A segment and its schedule, as the program gets them."""
+
+    turns: chex.Numeric
+    start: chex.Numeric
+    stop: chex.Numeric
+    steps: chex.Numeric
+    transient: chex.Numeric
+    every: chex.Numeric
+    chained: chex.Numeric
+    lead_in: chex.Numeric
+
+
+class Blocks(NamedTuple):
+    """How steps are grouped.
+
+    On a GPU, XLA waits for the host at each turn of a loop whose length it does not know, and at
+    each branch. So steps go in blocks of a fixed `length`, and those past the end are masked.
+    Unless it `observes_always`, a block observes once, and ends before the next recorded step.
+    If the loop `skips_transient`, a second copy of the step takes the transient, unobserved.
+    """
+
+    length: int = 1
+    observes_always: bool = False
+    skips_transient: bool = False
+
+
+class _Recording(NamedTuple):
+    lanes: Lanes
+    buffers: Leaves
+    slot: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Steps of one system in one layout."""
+
+    functions: Functions
+    layout: Layout
+    room: Room
+    blocks: Blocks
+
+    def advance(
+        self,
+        consts: Sequence[Leaves],
+        lanes: Lanes,
+        points: Leaves,
+        settings: Leaves,
+        counts: jax.Array,
+    ) -> tuple[Lanes, Leaves, jax.Array]:
+        """Runs a segment. `points` holds arrays of shape (turns, chunk).
+
+        Returns the lanes, buffers of shape (records, chunk, size), and each turn's `diverged_at`.
+        """
+        chunk, count = self.layout.chunk, Counts(*counts)
+
+        def one_turn(
+            turn: chex.Numeric, carry: tuple[_Recording, jax.Array]
+        ) -> tuple[_Recording, jax.Array]:
+            recording, outcomes = carry
+            point = [axis[turn] for axis in points]
+            recording, outcome = _Turn(self, consts, point, settings, count).run(recording)
+            return recording, lax.dynamic_update_index_in_dim(outcomes, outcome, turn, 0)
+
+        # One spare slot takes the writes of the steps after the last recorded one.
+        specs = jax.tree.leaves((self.functions.step.result.seen, self.functions.observe.result))
+        buffers = [_zeros((self.room.records + 1, chunk), spec) for spec in specs]
+        carry = (
+            _Recording(lanes, buffers, jnp.int32(0)),
+            jnp.zeros((self.room.turns, chunk), "int32"),
+        )
+        if self.room.turns == 1:
+            recording, outcomes = one_turn(0, carry)
+        else:
+            recording, outcomes = lax.fori_loop(jnp.int32(0), count.turns, one_turn, carry)
+        return recording.lanes, recording.buffers, outcomes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Turn:
+    """The steps of a segment for one run in each lane."""
+
+    loop: Loop
+    consts: Sequence[Leaves]
+    point: Leaves
+    settings: Leaves
+    count: Counts
+
+    def run(self, recording: _Recording) -> tuple[_Recording, jax.Array]:
+        functions, count = self.loop.functions, self.count
+        lanes = lax.cond(count.start == 0, self._begun, lambda lanes: lanes, recording.lanes)
+        start = count.start
+        if functions.lead or self.loop.blocks.skips_transient:
+            end = count.lead_in if functions.lead else count.transient
+            start = jnp.clip(end, count.start, count.stop)
+            step = functools.partial(self._stepped, functions.lead or functions.step)
+            lanes = self._repeat(count.start, start, lambda *args: step(*args)[0], lanes)
+        lanes, buffers, slot = self._record(start, recording._replace(lanes=lanes))
+        # The position is checked only when a run ends, so that no result depends on the pace.
+        (finite,) = self._call(functions.ends_finite, lanes.state, [], [])
+        outcome = _marked(lanes.diverged_at, finite | (count.stop < count.steps), count.stop)
+        # The next run of a chain must know of it. A run that is continued later must not.
+        diverged_at = jnp.where(count.chained > 0, outcome, lanes.diverged_at)
+        return _Recording(Lanes(diverged_at, lanes.state), buffers, slot), outcome
+
+    def _call(
+        self, function: _jaxpr.Function, state: Leaves, shared: Leaves, point: Leaves
+    ) -> Leaves:
+        index = [each is function for each in self.loop.functions].index(True)
+        return self.loop.layout.evaluate(function, self.consts[index], state, shared, point)
+
+    def _begun(self, lanes: Lanes) -> Lanes:
+        """The lanes at step 0. A chain keeps its state, unless the run before it diverged."""
+        afresh = (self.count.chained == 0) | (lanes.diverged_at != NEVER)
+        first = self._call(self.loop.functions.init, [], [], self.point)
+        state = [
+            lax.select(self.loop.layout.spread(afresh, old), new, old)
+            for new, old in zip(first, lanes.state, strict=True)
+        ]
+        return Lanes(jnp.full_like(lanes.diverged_at, NEVER), state)
+
+    def _stepped(
+        self, step: _jaxpr.Function, t: jax.Array, active: jax.Array | None, lanes: Lanes
+    ) -> tuple[Lanes, Leaves]:
+        *results, was_finite, is_finite = self._call(
+            step, lanes.state, [t, *self.settings], self.point
+        )
+        state, seen = results[: len(lanes.state)], results[len(lanes.state) :]
+        new = Lanes(_marked(_marked(lanes.diverged_at, was_finite, t), is_finite, t + 1), state)
+        if active is not None:
+            new = jax.tree.map(functools.partial(jnp.where, active), new, lanes)
+        return new, list(map(self.loop.layout.leave, seen))
+
+    def _is_recorded(self, t: jax.Array) -> jax.Array:
+        return (t >= self.count.transient) & (
+            lax.rem(t - self.count.transient, self.count.every) == 0
+        )
+
+    def _observed(self, t: jax.Array, lanes: Lanes) -> Leaves:
+        function, layout = self.loop.functions.observe, self.loop.layout
+
+        def observe() -> Leaves:
+            return list(map(layout.leave, self._call(function, lanes.state, [], self.point)))
+
+        blanks = [_zeros((layout.chunk,), spec) for spec in jax.tree.leaves(function.result)]
+        if not blanks or self.loop.blocks.observes_always:
+            return observe()
+        return lax.cond(self._is_recorded(t), observe, lambda: blanks)
+
+    def _record(self, start: chex.Numeric, recording: _Recording) -> _Recording:
+        blocks, count = self.loop.blocks, self.count
+
+        def one_step(
+            t: jax.Array,
+            active: jax.Array | None,
+            carry: _Recording,
+            observed: Leaves | None = None,
+        ) -> _Recording:
+            observed = self._observed(t, carry.lanes) if observed is None else observed
+            lanes, seen = self._stepped(self.loop.functions.step, t, active, carry.lanes)
+            # An unrecorded step writes too, into the slot that the next recorded one overwrites.
+            buffers = [
+                lax.dynamic_update_index_in_dim(
+                    buffer, value, carry.slot, 0, allow_negative_indices=False
+                )
+                for buffer, value in zip(carry.buffers, seen + observed, strict=True)
+            ]
+            recorded = self._is_recorded(t) if active is None else self._is_recorded(t) & active
+            return _Recording(lanes, buffers, carry.slot + recorded.astype(jnp.int32))
+
+        if blocks.length == 1 or blocks.observes_always:
+            return self._repeat(start, count.stop, one_step, recording)
+
+        def one_block(loop: tuple[jax.Array, _Recording]) -> tuple[jax.Array, _Recording]:
+            t, carry = loop
+            to_next_record = count.every - (t - count.transient) % count.every
+            stop = jnp.minimum(t + jnp.minimum(to_next_record, blocks.length), count.stop)
+            step = functools.partial(one_step, observed=self._observed(t, carry.lanes))
+            return stop, self._block(t, stop, step, carry)
+
+        return lax.while_loop(lambda loop: loop[0] < count.stop, one_block, (start, recording))[1]
+
+    def _repeat(
+        self,
+        start: chex.Numeric,
+        stop: chex.Numeric,
+        step: Callable[[jax.Array, jax.Array | None, Carry], Carry],
+        carry: Carry,
+    ) -> Carry:
+        length = self.loop.blocks.length
+        if length == 1:
+            return lax.fori_loop(start, stop, lambda t, carry: step(t, None, carry), carry)
+
+        def one_block(index: jax.Array, carry: Carry) -> Carry:
+            return self._block(start + index * length, stop, step, carry)
+
+        return lax.fori_loop(jnp.int32(0), (stop - start + length - 1) // length, one_block, carry)
+
+    def _block(
+        self,
+        start: chex.Numeric,
+        stop: chex.Numeric,
+        step: Callable[[jax.Array, jax.Array | None, Carry], Carry],
+        carry: Carry,
+    ) -> Carry:
+        times = start + jnp.arange(self.loop.blocks.length, dtype=jnp.int32)
+        return lax.scan(lambda carry, t: (step(t, t < stop, carry), None), carry, times)[0]
+
+
+def _zeros(leading: tuple[int, ...], spec: jax.ShapeDtypeStruct) -> jax.Array:
+    flat = (math.prod(spec.shape),) if spec.shape else ()
+    return jnp.zeros((*leading, *flat), spec.dtype)
+
+
+def _marked(diverged_at: jax.Array, finite: jax.Array, t: chex.Numeric) -> jax.Array:
+    """Sets `diverged_at` to `t` in the lanes that are, for the first time, not finite."""
+    return jnp.where((diverged_at == NEVER) & ~finite, t, diverged_at)

@@ -1,0 +1,93 @@
+"""How a group's runs are divided. It follows from shapes and hardware, so results repeat."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from optax_ada._engine import settings
+from optax_ada._engine.cost import Cost
+from optax_ada._engine.layouts import LEAST_VECTOR
+
+# The elements that a chunk keeps in memory. On a CPU: enough to repay the cost of calling each
+# kernel, and few enough to stay in a core's cache. On a GPU: enough for every multiprocessor.
+_CPU_ELEMENTS, _CPU_MOST_LANES = 3 * 2**17, 512
+_GPU_ELEMENTS, _GPU_MOST_LANES = 2**26, 2**17
+# With the lanes last, kernels are fewer and cheaper to call.
+_VECTOR_ELEMENTS = 2**15
+_CPU_MEMORY = 2**29
+# Starting an operation takes about as long as computing this many of its elements.
+_ELEMENTS_IN_A_START = 200
+_TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
+
+
+class Plan(NamedTuple):
+    """Independent tasks. In a task, each of `chunk` lanes does up to `depth` runs in turn.
+
+    A lane's runs are consecutive if they are `chained`. Otherwise a turn's runs are.
+    """
+
+    size: int
+    chunk: int
+    depth: int
+    chained: bool
+
+    @property
+    def tasks(self) -> int:
+        return math.ceil(self.size / (self.chunk * self.depth))
+
+    def span(self, task: int) -> slice:
+        """The runs of a task."""
+        each = self.chunk * self.depth
+        return slice(task * each, min((task + 1) * each, self.size))
+
+    def turns(self, task: int) -> int:
+        """The number of runs that the task's first lane does."""
+        span = self.span(task)
+        return self.depth if self.chained else math.ceil((span.stop - span.start) / self.chunk)
+
+    def runs(self, task: int, first_turn: int, turns: int) -> np.ndarray:
+        """Run numbers, of shape (turns, chunk). Those of idle lanes are `size` or more."""
+        turn, lane = np.arange(first_turn, first_turn + turns)[:, None], np.arange(self.chunk)
+        offset = lane * self.depth + turn if self.chained else turn * self.chunk + lane
+        return self.span(task).start + offset
+
+
+def all_workers() -> int:
+    return len(settings.workers()) * jax.process_count()
+
+
+def depth_for(size: int, chunk: int) -> int:
+    """Enough tasks to keep all workers busy to the end, and not many more."""
+    return math.ceil(size / (chunk * max(_LEAST_TASKS, _TASKS_PER_WORKER * all_workers())))
+
+
+def chunk_size(cost: Cost, device: jax.Device, lanes: int, every: int) -> int:
+    """The runs side by side, if there is work for so many `lanes`.
+
+    It is a power of two, so that a few programs serve all counts. It does not depend on the
+    number of steps, so a longer run repeats a shorter one bit for bit.
+    """
+    workers = all_workers()
+    if device.platform != "cpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) // 2
+        most = min(_GPU_ELEMENTS // cost.live, _GPU_MOST_LANES, memory // cost.peak_bytes)
+        return power_of_two_within(min(most, 2 * math.ceil(lanes / workers) - 1))
+    most = min(_CPU_ELEMENTS // cost.live, _CPU_MOST_LANES)
+    if cost.is_small:
+        most = max(min(most, max(_VECTOR_ELEMENTS // cost.live, 2 * LEAST_VECTOR)), LEAST_VECTOR)
+    most = power_of_two_within(min(most, _CPU_MEMORY // cost.peak_bytes))
+    operations, elements = cost.each_step(1 / every)
+
+    def time(chunk: int) -> float:
+        rounds = math.ceil(lanes / (chunk * workers))
+        return rounds * (operations * _ELEMENTS_IN_A_START + chunk * elements)
+
+    if lanes >= 4 * most * workers:
+        return most
+    return min((1 << power for power in range(most.bit_length())), key=time)
+
+
+def power_of_two_within(limit: int) -> int:
+    return 1 << max(limit.bit_length() - 1, 0)

@@ -1,0 +1,216 @@
+"""Compiles a system's loop, and moves arrays to it and from it."""
+
+import math
+import weakref
+from concurrent import futures
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ada import _jaxpr
+from optax_ada._engine import layouts, settings
+from optax_ada._engine.leaves import nbytes, packed, unpacked
+from optax_ada._engine.loop import Blocks, Counts, Lanes, Loop
+from optax_ada._engine.pace import Pace, Room, Segment
+from optax_ada._engine.plan import Plan, power_of_two_within
+from optax_ada._engine.request import Arrays, Schedule
+from optax_ada._engine.tracing import Traced
+
+_XLA_OPTIONS: dict[str, dict[str, object]] = {
+    "cpu": {
+        # Higher levels unroll loops, which doubles the compile time and gains nothing here.
+        "xla_backend_optimization_level": 1,
+        "xla_cpu_prefer_vector_width": 512,
+        # Each core has a chunk of its own, so splitting a loop between cores only adds waiting.
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    },
+    # Atomic sums, and kernels chosen by timing, would change the bits from call to call.
+    "gpu": {"xla_gpu_deterministic_ops": True},
+}
+_CPU_BUFFER_BYTES, _GPU_BUFFER_BYTES = 2**21, 2**26
+_MOST_RECORDS = 8192
+_MOST_TURNS, _MOST_POINTS = 256, 2**15
+_LONGEST_BLOCK = 32
+# A GPU computes about this many elements in a millisecond, beside which one wait is nothing.
+_ELEMENTS_IN_A_BLOCK = 2**30
+# Even a slow core does this many elements, or starts this many operations, within a segment.
+_QUICK_ELEMENTS, _QUICK_OPERATIONS = 2**26, 2**20
+
+_compiler = futures.ThreadPoolExecutor(settings.cores(), "sweep-compiler")
+_programs: "weakref.WeakKeyDictionary[Traced, dict[Shape, Program]]" = weakref.WeakKeyDictionary()
+
+
+class Shape(NamedTuple):
+    """All that a program depends on, besides the system."""
+
+    chunk: int
+    turns: int
+    blocks: Blocks
+
+
+class Advanced(NamedTuple):
+    """After a segment. The records have the leading axes (turns, chunk, records)."""
+
+    lanes: Lanes
+    records: list[np.ndarray]
+    diverged_at: np.ndarray
+
+
+def program_for(traced: Traced, plan: Plan, schedule: Schedule) -> "Program":
+    turns = 1 if plan.depth == 1 else max(min(_MOST_TURNS, _MOST_POINTS // plan.chunk), 1)
+    shape = Shape(plan.chunk, turns, _blocks(traced, plan.chunk, schedule))
+    programs = _programs.setdefault(traced, {})
+    if shape not in programs:
+        programs[shape] = Program(traced, shape)
+    return programs[shape]
+
+
+def _blocks(traced: Traced, chunk: int, schedule: Schedule) -> Blocks:
+    # A masked step would still print, or call back.
+    if traced.platform == "cpu" or not traced.functions.are_plain:
+        return Blocks()
+    observes = bool(jax.tree.leaves(traced.functions.observe.result))
+    always = not observes or schedule.every == 1
+    stretch = min(schedule.length if always else schedule.every, 8 * _LONGEST_BLOCK)
+    most = np.clip(
+        _ELEMENTS_IN_A_BLOCK // (chunk * traced.cost.step.elements + 1), 1, _LONGEST_BLOCK
+    )
+    # Blocks of equal length mask the fewest steps.
+    length = math.ceil(stretch / math.ceil(stretch / most))
+    return Blocks(length, always, observes and schedule.transient > schedule.start)
+
+
+class Program:
+    """A system compiled for one chunk size on one kind of device."""
+
+    def __init__(self, traced: Traced, shape: Shape):
+        # The trace itself is not held, so that it and its programs go when the system does.
+        self._lane, self._cost, self._cpu = traced.lane, traced.cost, traced.platform == "cpu"
+        self._inputs = jax.tree.leaves(traced.point), jax.tree.leaves(traced.settings)
+        self._record = jax.tree.leaves(traced.record)
+        self._options = _XLA_OPTIONS.get(traced.platform)
+        self.chunk = shape.chunk
+        buffer = _CPU_BUFFER_BYTES if self._cpu else _GPU_BUFFER_BYTES
+        records = min(max(buffer // (self.chunk * max(nbytes(self._record), 1)), 1), _MOST_RECORDS)
+        layout = layouts.choose(traced.functions, traced.platform, self.chunk, traced.cost.is_small)
+        room = Room(min(shape.turns, records), records)
+        self._loop = Loop(traced.functions, layout, room, shape.blocks)
+        self._compiled: dict[jax.Device, futures.Future[jax.stages.Compiled]] = {}
+        self._paces: dict[Schedule, Pace] = {}
+
+    def pace(self, schedule: Schedule) -> Pace:
+        """It is kept, so that a repeated call starts at full speed."""
+        if schedule not in self._paces:
+            operations, elements = self._cost.each_step(1 / schedule.every)
+            guess = min(
+                _QUICK_ELEMENTS / (self.chunk * elements + 1), _QUICK_OPERATIONS / (operations + 1)
+            )
+            # The trace does not say how long a while loop or a callback takes.
+            foreseen = self._loop.functions.are_predictable
+            self._paces[schedule] = Pace(schedule, self._loop.room, int(guess) if foreseen else 1)
+        return self._paces[schedule]
+
+    def lower(self, device: jax.Device) -> jax.stages.Lowered:
+        """The program as XLA gets it."""
+        sharding = jax.sharding.SingleDeviceSharding(device)
+
+        def spec(shape: tuple[int, ...], dtype: chex.ArrayDType) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+        loop, (point, shared) = self._loop, self._inputs
+        consts = [
+            [spec(_jaxpr.shape_of(var), _jaxpr.dtype_of(var)) for var in function.body.constvars]
+            for function in loop.functions
+        ]
+        first, *state = (spec(loop.layout.shape(leaf.shape), leaf.dtype) for leaf in self._lane)
+        return jax.jit(loop.advance, donate_argnums=1).lower(
+            consts,
+            Lanes(first, state),
+            [spec((loop.room.turns, self.chunk), axis.dtype) for axis in point],
+            [spec(leaf.shape, leaf.dtype) for leaf in shared],
+            spec((len(Counts._fields),), np.int32),
+        )
+
+    def on(self, device: jax.Device, shared: chex.ArrayTree) -> "Placed":
+        """Puts the data on `device`, and starts to compile in the background if need be."""
+        if device not in self._compiled:
+            # Lowered here, because JAX's settings belong to the calling thread.
+            self._compiled[device] = _compiler.submit(self.lower(device).compile, self._options)
+        consts = [function.consts for function in self._loop.functions]
+        consts, shared = jax.device_put((consts, jax.tree.leaves(shared)), device)
+        return Placed(self, device, self._compiled[device], consts, shared)
+
+
+class Placed(NamedTuple):
+    """A program with its data on one device. Outside it, lanes are rows of bytes."""
+
+    program: Program
+    device: jax.Device
+    compiled: "futures.Future[jax.stages.Compiled]"
+    consts: list[list[jax.Array]]
+    settings: list[jax.Array]
+
+    def enter(self, rows: np.ndarray | None) -> Lanes:
+        """Puts lanes on the device. Blank ones count as diverged, so that even a chain inits."""
+        program, layout = self.program, self.program._loop.layout
+        if rows is not None:
+            leaves = list(map(layout.enter, unpacked(rows, program._lane)))
+        else:
+            # A CPU takes NumPy's arrays without a compile. A GPU must not be sent zeros.
+            zeros = np.zeros if program._cpu else jnp.zeros
+            with jax.default_device(self.device):
+                leaves = [zeros(layout.shape(leaf.shape), leaf.dtype) for leaf in program._lane]
+        first, *state = jax.device_put(leaves, self.device, may_alias=not program._cpu)
+        return Lanes(first, state)
+
+    def leave(self, lanes: Lanes) -> np.ndarray:
+        """Copies lanes to the host."""
+        leave = self.program._loop.layout.leave
+        return packed([leave(to_host(leaf)) for leaf in (lanes.diverged_at, *lanes.state)])
+
+    def points(self, values: Arrays) -> list[chex.Array]:
+        """The traced values of some turns, as the program takes them."""
+        shape = self.program._loop.room.turns, self.program.chunk
+        axes = [np.resize(axis, shape) for axis in jax.tree.leaves(values)]
+        return axes if self.program._cpu else jax.device_put(axes, self.device)
+
+    def advance(
+        self, lanes: Lanes, points: list[chex.Array], segment: Segment, schedule: Schedule
+    ) -> Advanced:
+        """Runs a segment, consuming `lanes`."""
+        _, turns, start, stop = segment
+        counts = Counts(
+            turns,
+            start,
+            stop,
+            schedule.steps,
+            schedule.transient,
+            schedule.every,
+            schedule.chain,
+            schedule.lead_in,
+        )
+        lanes, buffers, outcomes = self.compiled.result()(
+            self.consts, lanes, points, self.settings, np.array(counts, np.int32)
+        )
+        columns = schedule.columns(start, stop)
+        shape = turns, columns.stop - columns.start, self.program.chunk
+        records = [
+            self._first(buffer, turns * shape[1]).reshape(*shape, *spec.shape).swapaxes(1, 2)
+            for buffer, spec in zip(buffers, self.program._record, strict=True)
+        ]
+        return Advanced(lanes, records, self._first(outcomes, turns))
+
+    def _first(self, buffer: jax.Array, rows: int) -> np.ndarray:
+        """The first rows of a buffer, on the host."""
+        if not self.program._cpu and rows < len(buffer) // 2:
+            # Each length is compiled, so only powers of two are cut out.
+            buffer = buffer[: power_of_two_within(2 * rows - 1) if rows else 0]
+        return to_host(buffer)[:rows]
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """Every copy from a device goes through here. On a CPU it is a view."""
+    return np.asarray(array)

@@ -1,0 +1,123 @@
+"""Runs tasks on threads, one for each core or device."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from typing import Protocol
+
+import jax
+
+from optax_ada._engine import settings
+from optax_ada._engine.task import Task
+
+_REFRESH_SECONDS = 0.1
+_STOP_SECONDS = 0.7
+_SAVE_SECONDS = 1.0
+_SAVE_SHARE = 0.05
+
+
+class Saver(Protocol):
+    """Where progress is saved."""
+
+    def save(self, task: Task) -> None: ...
+
+    def stay_open_for(self, worker: "futures.Future[None]") -> None:
+        """After Ctrl-C, a worker may still be saving when the call has returned."""
+
+
+def run_tasks(
+    goals: Mapping[Task, int], saver: Saver | None, report: Callable[[float], None] | None
+) -> None:
+    """Advances each task to the clock that is its goal. `report` gets the share that is done."""
+    waiting = collections.deque(task for task, goal in goals.items() if task.clock < goal)
+    parts = dict.fromkeys(task.part for task in waiting)
+    alone = any(part.traced.functions.factorize_stacks for part in parts)
+    # Two threads that each give LAPACK a stack of matrices can deadlock.
+    alone = alone and settings.local_devices()[0].platform == "cpu"
+    devices = settings.workers()[: 1 if alone else len(waiting)]
+    for part in parts:
+        for device in devices:
+            part.on(device)
+    crew = _Crew(goals, waiting, saver, jax.enable_x64.value, threading.Event())
+    pool = futures.ThreadPoolExecutor(max(len(devices), 1), "sweep")
+    running: list[futures.Future[None]] = []
+    try:
+        for device in devices:
+            running.append(pool.submit(crew.work, device))
+            if saver:
+                saver.stay_open_for(running[-1])
+        while True:
+            done, left = futures.wait(running, _REFRESH_SECONDS, futures.FIRST_EXCEPTION)
+            for worker in done:
+                worker.result()
+            if report:
+                report(_share_done(goals))
+            if not left:
+                return
+    except BaseException:
+        crew.stop.set()
+        # Workers save and leave after their segment. One that is compiling is not waited for.
+        futures.wait(running, _STOP_SECONDS)
+        raise
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _share_done(goals: Mapping[Task, int]) -> float:
+    runs = sum(len(task.rows) for task in goals)
+    done = sum(len(task.rows) * (task.clock / goal) for task, goal in goals.items())
+    return done / runs if runs else 1.0
+
+
+class _Crew:
+    """What the worker threads share."""
+
+    def __init__(
+        self,
+        goals: Mapping[Task, int],
+        waiting: collections.deque[Task],
+        saver: Saver | None,
+        x64: bool,
+        stop: threading.Event,
+    ):
+        self.goals, self.waiting, self.saver, self.x64, self.stop = goals, waiting, saver, x64, stop
+
+    def work(self, device: jax.Device) -> None:
+        with settings.engine_settings(), jax.enable_x64(self.x64):
+            while not self.stop.is_set():
+                try:
+                    task = self.waiting.popleft()
+                except IndexError:
+                    return
+                self._advance(task, device)
+
+    def _advance(self, task: Task, device: jax.Device) -> None:
+        placed, schedule = task.part.on(device), task.part.request.schedule
+        pace, goal, keep = placed.program.pace(schedule), self.goals[task], task.keep_clock
+        lanes = placed.enter(task.first_lanes())
+        placed.compiled.result()
+        save_at, loaded, points = time.monotonic() + _SAVE_SECONDS, None, []
+        stopping = self.stop.is_set()
+        while not stopping:
+            segment = pace.next(task.clock, keep if keep and task.clock < keep else goal)
+            if loaded != (segment.turn, segment.turns):
+                loaded, points = (segment.turn, segment.turns), placed.points(task.values(segment))
+            began = time.monotonic()
+            advanced = placed.advance(lanes, points, segment, schedule)
+            pace.learn(segment, time.monotonic() - began)
+            lanes = advanced.lanes
+            task.file(segment, advanced)
+            task.clock += segment.turns * (segment.stop - segment.start)
+            if task.clock == keep:
+                task.kept[...] = placed.leave(lanes)[: len(task.kept)]
+            stopping, began = task.clock == goal or self.stop.is_set(), time.monotonic()
+            if stopping or (self.saver and began > save_at):
+                task.lanes = None if task.clock == task.length else placed.leave(lanes)
+                if self.saver:
+                    self.saver.save(task)
+                now = time.monotonic()
+                save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
+        if task.clock == task.length:
+            task.release()

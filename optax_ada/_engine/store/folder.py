@@ -1,0 +1,162 @@
+"""Opens a resume folder, if it holds the same sweep."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from pathlib import Path
+
+import numpy as np
+
+from optax_ada._engine.plan import Plan
+from optax_ada._engine.request import Store
+from optax_ada._engine.store import files, manifest, probes, replay
+from optax_ada._engine.store.identity import Identity
+from optax_ada._engine.store.journal import Journal
+from optax_ada._engine.store.lock import Lock
+from optax_ada._engine.store.manifest import Manifest
+from optax_ada._engine.task import Part, Task
+
+_PROBES = "probes.npz"
+_SYSTEM = "system (its code, initial state or data)"
+
+
+@contextlib.contextmanager
+def opened(store: Store, identity: Identity) -> Iterator["Folder"]:
+    path = Path(store.path).expanduser()
+    lock = Lock(path)
+    try:
+        yield Folder(path, store, identity, lock)
+    finally:
+        lock.release()
+
+
+class Folder:
+    """One sweep's folder. Nothing is written to an old one until it has proved to be this sweep."""
+
+    def __init__(self, path: Path, store: Store, identity: Identity, lock: Lock):
+        self._path, self._store, self._identity, self._lock = path, store, identity, lock
+        self._request = identity.request | ({"purpose": store.purpose} if store.purpose else {})
+        self._journals: dict[Task, Journal] = {}
+        if self._is_new():
+            lock.exclude_other_processes()
+        # Another process may have filled the folder just before it was locked.
+        self._stored = None if self._is_new() else manifest.read(path)
+        if self._stored:
+            asked, stored = self._request, self._stored.request
+            if differing := [key for key in asked | stored if asked.get(key) != stored.get(key)]:
+                raise self._another_sweep(", ".join(differing))
+
+    def plans(self, proposed: Sequence[Plan]) -> list[Plan] | None:
+        """How the folder's runs are divided, or None if it is new."""
+        if not self._stored:
+            return None
+        if len(proposed) != len(self._stored.plans):
+            raise self._another_sweep("static values")
+        return [
+            plan._replace(chunk=chunk, depth=depth)
+            for plan, (chunk, depth) in zip(proposed, self._stored.plans, strict=True)
+        ]
+
+    def attach(self, parts: list[Part], tasks: Sequence[Task]) -> "Folder":
+        """Loads the tasks' progress, and from now on saves it."""
+        identity, stored = self._identity, self._stored
+        plans = [[part.plan.chunk, part.plan.depth] for part in parts]
+        stamp = (
+            stored.stamp if stored else manifest.stamp_of([self._request, identity.program, plans])
+        )
+        self._journals = {task: Journal(self._path, stamp, task) for task in tasks}
+        environment = dict(self._store.environment)
+        if stored:
+            self._verify(stored, parts)
+            self._lock.exclude_other_processes()
+        replayed = [task for task in tasks if task.lanes is not None]
+        for task in tasks:
+            if task.clock == 0:
+                self._journals[task].load()
+        if all(task.clock == task.length for task in tasks) and stored and stored.data:
+            return self
+        for task in replayed:
+            self.save(task)
+        if not (stored and stored.data) and not identity.calls_python:
+            files.write_arrays(self._path / _PROBES, probes.take(parts)._asdict())
+        evidence = identity.data, tuple(identity.numbers)
+        current = Manifest(self._request, plans, stamp, identity.program, environment, *evidence)
+        if current != stored:
+            current.write(self._path)
+        return self
+
+    def save(self, task: Task) -> None:
+        self._journals[task].save()
+
+    def stay_open_for(self, worker: "futures.Future[None]") -> None:
+        self._lock.hold_for(worker)
+
+    def _is_new(self) -> bool:
+        return not (self._path / manifest.FILE).exists() and not self._has_runs()
+
+    def _has_runs(self) -> bool:
+        return any(self._path.glob("task-*.npz"))
+
+    def _verify(self, stored: Manifest, parts: list[Part]) -> None:
+        identity, now = self._identity, self._store.environment
+        changed = {
+            name: value
+            for name, value in stored.environment.items()
+            if now.get(name, value) != value
+        }
+        if stored.system != identity.program and not changed and stored.data:
+            raise self._another_sweep(_SYSTEM)
+        # Other versions trace the same system into another program, so there other evidence counts.
+        doubt = None
+        if identity.calls_python and self._has_runs():
+            doubt = "the system calls back into Python, and that code cannot be compared"
+        elif not stored.data:
+            doubt = None if self._store.trusted else self._doubt_from_replay()
+        elif stored.system != identity.program:
+            doubt = self._doubt_from_evidence(stored, parts)
+        if doubt and not self._store.trusted:
+            raise ValueError(
+                f"{self._path} may hold another sweep: {doubt}. It was left as it is. Use another "
+                "resume_dir or, if you know that the system and its data are the same, pass "
+                "trust_resume_dir=True."
+            )
+        if changed:
+            warnings.warn(
+                f"{self._path} was written with {changed}. The sweep continues, and its old and "
+                "new runs may differ in rounding.",
+                stacklevel=1,
+            )
+
+    def _doubt_from_replay(self) -> str | None:
+        for journal in self._journals.values():
+            journal.load()
+        if replay.agrees(list(self._journals)):
+            return None
+        return (
+            "optax-ada 0.1 wrote it, and a replay of its runs differs, as chaotic ones also would"
+        )
+
+    def _doubt_from_evidence(self, stored: Manifest, parts: list[Part]) -> str | None:
+        try:
+            old = probes.Probes(**files.read_arrays(self._path / _PROBES))
+        except files.DAMAGE:
+            return f"{_PROBES} is missing or damaged"
+        new = probes.take(parts)
+        differing = old.differing(new)
+        if (
+            np.array_equal(old.is_first_step, new.is_first_step)
+            and differing[old.is_first_step].any()
+        ):
+            raise self._another_sweep(_SYSTEM)
+        if stored.data != self._identity.data:
+            return "the data differ"
+        if numbers := sorted(set(stored.numbers) ^ set(self._identity.numbers)):
+            return f"the constants in the code differ ({', '.join(numbers[:5])})"
+        return "single steps from the same states differ" if differing.any() else None
+
+    def _another_sweep(self, differences: str) -> ValueError:
+        return ValueError(
+            f"{self._path} holds another sweep, which differs in: {differences}. "
+            "Use another resume_dir, or delete this one."
+        )

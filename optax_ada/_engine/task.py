@@ -1,0 +1,164 @@
+"""One task: where it stands, and where its records go."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from optax_ada._engine import results
+from optax_ada._engine.pace import Segment
+from optax_ada._engine.plan import Plan
+from optax_ada._engine.program import Advanced, Placed, Program
+from optax_ada._engine.request import Arrays, Recorder, Request
+from optax_ada._engine.tracing import Traced
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """A group of runs, with all that its tasks share."""
+
+    request: Request
+    recorder: Recorder
+    results: results.Results
+    rows: np.ndarray
+    kept: np.ndarray
+    traced: Traced
+    plan: Plan
+    program: Program
+    _placed: dict[jax.Device, Placed] = dataclasses.field(default_factory=dict)
+
+    def on(self, device: jax.Device) -> Placed:
+        if device not in self._placed:
+            self._placed[device] = self.program.on(device, self.request.settings)
+        return self._placed[device]
+
+
+class Region(NamedTuple):
+    """Some elements of an array, as `array[index]`."""
+
+    array: np.ndarray
+    where: tuple[np.ndarray | slice, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    """`number` counts through all parts, and `index` within this one.
+
+    `clock` counts the steps that each lane has taken, over all turns. `lanes` holds them as
+    bytes while the task is paused.
+    """
+
+    part: Part
+    number: int
+    index: int
+    clock: int = 0
+    lanes: np.ndarray | None = None
+
+    @property
+    def length(self) -> int:
+        return self.part.plan.turns(self.index) * self.part.request.schedule.length
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.part.rows[self.part.plan.span(self.index)]
+
+    @property
+    def keep_clock(self) -> int | None:
+        """When the lanes are kept: at the request's step, in the last turn."""
+        request = self.part.request
+        if request.keep_at is None:
+            return None
+        return self.length - (request.schedule.steps - request.keep_at)
+
+    @property
+    def kept(self) -> np.ndarray:
+        """This task's share of the kept lanes."""
+        chunk = self.part.plan.chunk
+        return self.part.kept[self.index * chunk : (self.index + 1) * chunk]
+
+    def first_lanes(self) -> np.ndarray | None:
+        """The lanes to go on from, or None for new runs."""
+        start = self.part.request.start
+        if self.clock or start is None:
+            return self.lanes
+        return np.stack([start.runs[row].row for row in self._padded_rows(0, 1)[0]])
+
+    def values(self, segment: Segment) -> Arrays:
+        return self.part.request.points.take(self._padded_rows(segment.turn, segment.turns))
+
+    def file(self, segment: Segment, advanced: Advanced) -> None:
+        """Puts a segment's records into the results, or aside until they can be summarized."""
+        part, schedule = self.part, self.part.request.schedule
+        runs = part.plan.runs(self.index, segment.turn, segment.turns)
+        real = runs < part.plan.size
+        rows, diverged_at = part.rows[runs[real]], advanced.diverged_at[real]
+        part.results.diverged_at[rows] = diverged_at
+        columns = schedule.columns(segment.start, segment.stop)
+        if not part.recorder.summarizes:
+            named = results.reduced(part.recorder, part.traced, advanced.records, diverged_at)
+            for name, array in named.items():
+                if real.all():
+                    # Without the mask, the records are copied only once.
+                    part.results.records[name][rows.reshape(runs.shape), columns] = array
+                else:
+                    part.results.records[name][rows, columns] = array[real]
+            return
+        whole = [array[real] for array in advanced.records]
+        if segment.stop - segment.start < schedule.length:
+            for unfinished, array in zip(self._unfinished, whole, strict=True):
+                unfinished[: len(rows), columns] = array
+            whole = [unfinished[: len(rows)] for unfinished in self._unfinished]
+        if segment.stop == schedule.steps:
+            for name, array in results.reduced(
+                part.recorder, part.traced, whole, diverged_at
+            ).items():
+                part.results.records[name][rows] = array
+
+    def release(self) -> None:
+        """Frees what a finished task no longer needs."""
+        self.lanes = None
+        self.__dict__.pop("_unfinished", None)
+
+    def changes(self, since: int, until: int) -> Iterator[Region]:
+        """All that the steps between two clocks write, so that a save costs only what is new."""
+        part, schedule = self.part, self.part.request.schedule
+        (first, begin), (last, end) = (divmod(clock, schedule.length) for clock in (since, until))
+        finished = self._real_rows(first, last)
+        yield Region(part.results.diverged_at, (finished,))
+        if (keep := self.keep_clock) is not None and since < keep <= until:
+            yield Region(self.kept, (slice(None),))
+        # Spans of turns and of steps: the rest of a turn, whole turns, and the start of a turn.
+        spans = [(last, last + 1, begin if first == last else 0, end)] if end else []
+        arrays = [part.results.records[name] for name in sorted(part.results.records)]
+        if part.recorder.summarizes:
+            yield from (Region(array, (finished,)) for array in arrays)
+        elif first < last:
+            spans += [
+                (first, first + 1, begin, schedule.length),
+                (first + 1, last, 0, schedule.length),
+            ]
+        for turn, stop_turn, start, stop in spans:
+            columns = schedule.columns(schedule.start + start, schedule.start + stop)
+            if part.recorder.summarizes:
+                yield from (Region(array, (slice(None), columns)) for array in self._unfinished)
+            else:
+                rows = self._real_rows(turn, stop_turn)
+                yield from (Region(array, (rows, columns)) for array in arrays)
+
+    @functools.cached_property
+    def _unfinished(self) -> list[np.ndarray]:
+        """The records of the runs under way, which a summary needs whole."""
+        records = len(self.part.request.schedule.recorded)
+        return results.blank_records(self.part.traced, len(self._real_rows(0, 1)), records)
+
+    def _real_rows(self, turn: int, stop_turn: int) -> np.ndarray:
+        runs = self.part.plan.runs(self.index, turn, stop_turn - turn)
+        return self.part.rows[runs[runs < self.part.plan.size]]
+
+    def _padded_rows(self, turn: int, turns: int) -> np.ndarray:
+        """Rows of shape (turns, chunk). Idle lanes repeat the last run."""
+        runs = self.part.plan.runs(self.index, turn, turns)
+        return self.part.rows[np.minimum(runs, self.part.plan.size - 1)]

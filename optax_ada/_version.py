@@ -1,0 +1,3 @@
+"""The version, which results record even where the package is not installed."""
+
+VERSION = "0.2.0"

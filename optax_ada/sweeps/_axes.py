@@ -1,0 +1,182 @@
+"""Reads the values of one name, as users write them."""
+
+import collections
+import dataclasses
+import functools
+import numbers
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ada import _engine
+from optax_ada.sweeps._system import name_of
+
+# Among many random values, a few round to the same float32 by chance.
+_MOST_MERGED = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Static:
+    values: object
+
+
+def static(values: Iterable[object]) -> Static:
+    """Marks numbers that must reach the system as Python values, such as a layer's width.
+
+    Each value gets a program of its own. Strings, None, tuples and functions need no mark. In a
+    table, mark the column's single values: `{"width": sweeps.static(16), ...}`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from optax_ada import sweeps
+        >>> system = sweeps.System(lambda n: jnp.ones(n), lambda x, t, n: (x, {"sum": x.sum()}))
+        >>> runs = sweeps.sweep(system, {"n": sweeps.static([2, 5])}, steps=1, progress=False)
+        >>> runs["sum"].values.tolist()
+        [[2.0], [5.0]]
+    """
+    return Static(values)
+
+
+class Column(NamedTuple):
+    """The values of one name along one axis.
+
+    `labels` go into the dataset. The system gets `traced` values, or else `objects` as they are.
+    """
+
+    labels: np.ndarray
+    traced: np.ndarray | None
+    objects: Sequence[Hashable] = ()
+
+    def as_static(self) -> "Column":
+        return self if self.traced is None else Column(self.labels, None, self.labels.tolist())
+
+
+def column(name: str, given: object) -> Column:
+    if isinstance(given, Static):
+        return _static_column(name, items_of(name, given.values))
+    if isinstance(given, range) or (
+        hasattr(given, "shape") and np.asarray(given).dtype.kind not in "OU"
+    ):
+        return _traced_column(name, _one_dimensional(name, np.array(given)))
+    items = items_of(name, given)
+    # One item of each type is enough, and far quicker for a long list.
+    if all(map(is_number, dict(zip(map(type, items), items, strict=True)).values())):
+        return _traced_column(name, _one_dimensional(name, np.array(items)))
+    return _static_column(name, items)
+
+
+def is_number(value: object) -> bool:
+    is_array = isinstance(value, np.ndarray | jax.Array | np.bool_)
+    return is_array or isinstance(value, numbers.Number)
+
+
+def items_of(name: str, given: object) -> list[object]:
+    if isinstance(given, np.ndarray | jax.Array):
+        return _one_dimensional(name, np.asarray(given)).tolist()
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise ValueError(
+            f"Grid axis {name!r} must be a 1-D list or array, or a table; got {given!r}. "
+            "Put a single value in a list."
+        )
+    if not (items := list(given)):
+        raise ValueError(f"Grid axis {name!r} is empty.")
+    return items
+
+
+def _one_dimensional(name: str, values: np.ndarray) -> np.ndarray:
+    if values.ndim != 1:
+        advice = (
+            "If each row is one value, such as a pair of betas, give a list of tuples. If each "
+            "column has a name, give a table: a list of dicts or a DataFrame. If each element is "
+            "one value, use ravel()."
+            if values.ndim
+            else "Put a single value in a list."
+        )
+        raise ValueError(
+            f"Grid axis {name!r} must be a 1-D list or array; got shape {values.shape}. {advice}"
+        )
+    if not values.size:
+        raise ValueError(f"Grid axis {name!r} is empty.")
+    return values
+
+
+def _traced_column(name: str, values: np.ndarray) -> Column:
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        values = values.astype(np.float32) if values.itemsize < 4 else values
+    elif values.dtype.kind not in "biu":
+        raise TypeError(f"Grid axis {name!r} must hold real numbers; got {values[:3].tolist()}.")
+    dtype = jax.dtypes.canonicalize_dtype({"f": float, "b": bool}.get(values.dtype.kind, int))
+    with np.errstate(over="ignore"):
+        rounded = values.astype(dtype)
+    bad = ~np.isfinite(rounded) if values.dtype.kind == "f" else rounded != values
+    if bad.any():
+        raise ValueError(
+            f"Grid axis {name!r} must hold values that are finite in {dtype}; "
+            f"got {values[bad][0]} at index {bad.argmax()}."
+        )
+    if rounded.itemsize < values.itemsize and values.dtype.kind == "f":
+        _check_distinct(name, values, rounded)
+    return Column(values, rounded)
+
+
+def _check_distinct(name: str, values: np.ndarray, rounded: np.ndarray) -> None:
+    if (rounded[1:] > rounded[:-1]).all():
+        return
+    ordered = np.sort(values)
+    # Values as close as 0.3 and 0.1 + 0.2 are meant to be the same.
+    distinct = 1 + np.count_nonzero(np.diff(ordered) > 4 * np.spacing(abs(ordered[1:])))
+    if (left := len(np.unique(rounded))) < (1 - _MOST_MERGED) * distinct:
+        raise ValueError(
+            f"Grid axis {name!r} has {distinct:,} different values, but {rounded.dtype} can tell "
+            f"only {left:,} apart. Run the sweep inside `with jax.enable_x64():`, or use fewer "
+            "values or a wider range."
+        )
+
+
+def _static_column(name: str, items: list[object]) -> Column:
+    objects = [plain(name, item) for item in items]
+    if all(isinstance(value, numbers.Real) for value in objects):
+        return Column(np.array(objects), None, objects)
+    # Different values may print alike, as all lambdas do.
+    seen: collections.Counter[str] = collections.Counter()
+    labels: dict[Hashable, str] = {}
+    for key, value in {_engine.typed_key(value): value for value in objects}.items():
+        text = value if isinstance(value, str) else _label(value)
+        seen[text] += 1
+        labels[key] = text if seen[text] == 1 else f"{text} #{seen[text]}"
+    return Column(np.array([labels[_engine.typed_key(value)] for value in objects]), None, objects)
+
+
+def plain(name: str, item: object) -> Hashable:
+    """A static value in Python's own types."""
+    if isinstance(item, Static):
+        return plain(name, item.values)
+    if isinstance(item, np.generic | np.ndarray | jax.Array):
+        return plain(name, item.tolist())
+    if isinstance(item, list) or type(item) is tuple:
+        return tuple(plain(name, part) for part in item)
+    if isinstance(item, float) and np.isnan(item):
+        raise ValueError(f"Grid axis {name!r} has a missing value (NaN).")
+    if not isinstance(item, Hashable):
+        raise TypeError(
+            f"Grid axis {name!r} holds a {type(item).__name__}, which can change and so cannot "
+            "stand for a program. Sweep over names, and look the value up in your function."
+        )
+    return item
+
+
+def _label(value: object) -> str:
+    if isinstance(value, functools.partial):
+        arguments = [
+            *map(_label, value.args),
+            *(f"{k}={_label(v)}" for k, v in value.keywords.items()),
+        ]
+        return f"{_label(value.func)}({', '.join(arguments)})"
+    if hasattr(value, "__name__"):
+        return name_of(value)
+    # An address would differ in the next process, whose resume folder would then be refused.
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -1,0 +1,124 @@
+"""Hands a user's system and grid to the engine."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from optax_ada import _engine
+from optax_ada._engine import Point, Stepped
+from optax_ada.sweeps._grid import Grid, GridLike
+from optax_ada.sweeps._observables import Recorded, recorded
+from optax_ada.sweeps._system import State, System
+from optax_ada.sweeps._training import TrainingSystem
+
+_adapted: "weakref.WeakKeyDictionary[System, dict[Hashable, _engine.System]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def adapted(
+    system: System, key: Hashable, adapt: Callable[[System], _engine.System]
+) -> _engine.System:
+    """The engine's form of a system, which is kept with its programs while the system lives."""
+    if not isinstance(system, System):
+        raise TypeError(
+            "system must be a sweeps.System, such as sweeps.training or sweeps.iterated_map "
+            f"returns; got a {type(system).__name__}."
+        )
+    forms = _adapted.setdefault(system, {})
+    if key not in forms:
+        # Of a copy, so that the entry does not keep its own key alive.
+        forms[key] = adapt(copy.copy(system))
+    return forms[key]
+
+
+def plain(system: System[State]) -> _engine.System[State]:
+    """The system, recording its own observables."""
+    return adapted(system, None, _plain)
+
+
+def _plain(system: System[State]) -> _engine.System[State]:
+    def step(state: State, t: jax.Array, point: Point, settings: chex.ArrayTree) -> Stepped[State]:
+        state, seen = take_step(system, point, state, t)
+        return Stepped(state, seen, *finite_flags(system, state, seen))
+
+    def observe(state: State, point: Point) -> Recorded:
+        return recorded(system.observe(state, **point) if system.observe else {}, "observe")
+
+    return _engine.System(
+        lambda point: system.init(**point), step, functools.partial(position, system), observe
+    )
+
+
+def take_step(
+    system: System[State], point: Point, state: State, t: jax.Array
+) -> tuple[State, Recorded]:
+    result = system.step(state, t, **point)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError("A system's step must return (state, {name: array}).")
+    return result[0], recorded(result[1], "step")
+
+
+def position(system: System[State], state: State) -> list[jax.Array]:
+    return _engine.inexact_leaves(system.position(state) if system.position else state)
+
+
+def finite_flags(
+    system: System[State], state: State, seen: Recorded
+) -> tuple[jax.Array, jax.Array]:
+    """A system with a position is watched through its observables, which costs far less."""
+    return _engine.all_finite(seen), _engine.all_finite(() if system.position else state)
+
+
+def prepared(
+    system: System,
+    form: _engine.System,
+    grid: GridLike,
+    ask: Callable[[Grid], _engine.Request],
+) -> tuple[Grid, _engine.Request]:
+    """Checks the grid against the system and traces it, so that mistakes show before any run."""
+    points = Grid(grid)
+    if isinstance(system, TrainingSystem) and points.traced.keys() & system.static_names:
+        points = points.with_static(system.static_names)
+    try:
+        return _checked(system, form, points, ask)
+    except jax.errors.TracerBoolConversionError:
+        # Flags are traced, so that one program serves both values, unless Python branches on one.
+        flags = [name for name, values in points.traced.items() if values.dtype == jnp.bool_]
+        if not flags:
+            raise
+        return _checked(system, form, points.with_static(flags), ask)
+
+
+def _checked(
+    system: System, form: _engine.System, grid: Grid, ask: Callable[[Grid], _engine.Request]
+) -> tuple[Grid, _engine.Request]:
+    request = ask(grid)
+    with _engine.engine_settings():
+        for point in grid.extremes():
+            try:
+                if system.check:
+                    system.check(**point)
+                else:
+                    jax.eval_shape(functools.partial(system.init, **point))
+            except (TypeError, ValueError) as error:
+                values = ", ".join(f"{name}={value!s}" for name, value in point.items())
+                error.add_note(f"The system was given the grid point {values}.")
+                raise
+    try:
+        _engine.trace(form, request)
+    except TypeError as error:
+        if isinstance(error, jax.errors.JAXTypeError) or "Tracer" in str(error):
+            error.add_note(
+                f"The grid's numbers ({', '.join(grid.traced)}) are traced, so Python cannot "
+                "branch on them or use them as shapes. Wrap such an axis in sweeps.static(...), "
+                "which compiles a program for each value. For a schedule, scale one whose peak "
+                "is 1: lambda t: learning_rate * schedule(t)."
+            )
+        raise
+    return grid, request

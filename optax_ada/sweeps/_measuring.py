@@ -1,0 +1,183 @@
+"""Runs a system with a probe riding along, and keeps only a summary of each run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from optax_ada import _engine
+from optax_ada._engine import Arrays, Point, Stepped
+from optax_ada.sweeps import _bridge, _results
+from optax_ada.sweeps._counts import checked_span
+from optax_ada.sweeps._grid import Grid, GridLike
+from optax_ada.sweeps._observables import Recorded
+from optax_ada.sweeps._progress import progress_bar
+from optax_ada.sweeps._system import State, System
+from optax_ada.sweeps._training import TrainingSystem
+
+Carried = TypeVar("Carried")
+Evidence = TypeVar("Evidence")
+Found = TypeVar("Found", covariant=True)
+Settings = TypeVar("Settings", contravariant=True)
+Seen = dict[str, jax.Array]
+
+
+class Run(NamedTuple, Generic[State]):
+    """The user's system at one point, as pure functions. `position` lists floating-point arrays."""
+
+    init: Callable[[], State]
+    step: Callable[[State, jax.Array], tuple[State, Seen]]
+    position: Callable[[State], list[jax.Array]]
+
+
+class Probe(Protocol[Carried, Found, Settings]):
+    """Takes a run's steps, and gathers evidence on the way. Equal probes share their programs."""
+
+    def init(self, run: Run[State], state: State) -> Carried: ...
+
+    def step(
+        self, run: Run[State], state: State, carried: Carried, t: jax.Array, settings: Settings
+    ) -> tuple[State, Seen, Carried, Found]: ...
+
+    def lead(
+        self, run: Run[State], state: State, carried: Carried, t: jax.Array, settings: Settings
+    ) -> tuple[State, Seen, Carried]:
+        """A cheaper step, for the start of the transient."""
+
+
+class Measured(NamedTuple, Generic[Evidence]):
+    """Some runs. The evidence and the scalar observables have the leading axes (runs, records)."""
+
+    evidence: Evidence
+    observables: Arrays
+    diverged_at: np.ndarray
+    position_dtypes: tuple[np.dtype, ...]
+    noisy: bool
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Traits:
+    """What tracing learns of a system. It holds no arrays, so recording it costs nothing."""
+
+    position_dtypes: tuple[np.dtype, ...]
+    noisy: bool
+
+
+class _Record(NamedTuple, Generic[Evidence]):
+    evidence: Evidence
+    observables: Recorded
+    traits: _Traits
+
+
+class _Probed(NamedTuple, Generic[State, Carried]):
+    state: State
+    carried: Carried
+
+
+def measure(
+    system: System,
+    grid: GridLike,
+    probe: Probe[Carried, Evidence, Settings],
+    settings: Settings,
+    summarize: Callable[[Measured[Evidence]], Arrays],
+    *,
+    purpose: str,
+    steps: int,
+    transient: int,
+    lead_in: int = 0,
+    warm_start: bool = False,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    added: Collection[str] = (),
+    resume_dir: _results.Folder | None = None,
+    trust_resume_dir: bool = False,
+    progress: bool = True,
+) -> xr.Dataset:
+    """A sweep whose memory does not grow with runs times steps.
+
+    Args:
+        settings: Scalars for the probe. They are traced, so other values need no compile.
+        summarize: Gives a few named values for each run. It is first tried on a run of zeros.
+        purpose: Tells this measurement's resume folders from those of others.
+        lead_in: The steps of the transient for which the probe's `lead` serves.
+        dims: Names the axes that a result has after those of the grid.
+        added: Names that the caller will add to the dataset, and no axis may have.
+    """
+    steps, transient = checked_span(steps, transient)
+    trailing = dims or {}
+    shared = jax.tree.map(_scalar, settings)
+
+    def ask(points: Grid) -> _engine.Request:
+        chain = points.chain_length() if warm_start else 0
+        return _engine.Request(
+            points, _engine.Schedule(steps, transient, 1, chain, lead_in), shared
+        )
+
+    form = _bridge.adapted(system, probe, functools.partial(_with_probe, probe))
+    points, request = _bridge.prepared(system, form, grid, ask)
+
+    def summary(records: _engine.Records) -> Arrays:
+        evidence, observables, traits = records.seen
+        measured = Measured(
+            evidence, dict(observables), records.diverged_at, traits.position_dtypes, traits.noisy
+        )
+        # Runs that diverged or stand still give NaN, which is no cause for a warning.
+        with np.errstate(all="ignore"):
+            arrays = {name: np.asarray(array) for name, array in summarize(measured).items()}
+        arrays.pop("diverged_at", None)
+        _results.check_names(
+            [*arrays, *added], (d for own in trailing.values() for d in own), points
+        )
+        return arrays
+
+    with progress_bar(points.size, "runs", progress) as report:
+        store = _results.store(resume_dir, trust_resume_dir, purpose)
+        outcome = _engine.run(
+            form, request, _engine.Recorder(summary, summarizes=True), store, report
+        )
+    return _results.dataset(outcome, points, request.schedule, system.description, trailing, {})
+
+
+def _scalar(value: float) -> np.ndarray:
+    return np.asarray(value, jax.dtypes.canonicalize_dtype(np.asarray(value).dtype))
+
+
+def _with_probe(probe: Probe, system: System) -> _engine.System[_Probed]:
+    def run_at(point: Point) -> Run:
+        def step(state: State, t: jax.Array) -> tuple[State, Seen]:
+            new, seen = _bridge.take_step(system, point, state, t)
+            return _engine.fitted(new, state), seen
+
+        def init() -> object:
+            return _engine.settled(system.init(**point), lambda state: step(state, jnp.int32(0))[0])
+
+        return Run(init, step, functools.partial(_bridge.position, system))
+
+    def init(point: Point) -> _Probed:
+        run = run_at(point)
+        state = run.init()
+        return _Probed(state, probe.init(run, state))
+
+    def step(old: _Probed, t: jax.Array, point: Point, settings: object) -> Stepped[_Probed]:
+        run = run_at(point)
+        state, seen, carried, evidence = probe.step(run, *old, t, settings)
+        by_axis = isinstance(system, TrainingSystem) and "batch_size" in point
+        noisy = system.draws_batches(point) if by_axis else system.noisy
+        noisy = noisy or any(map(_engine.is_key, jax.tree.leaves(state)))
+        traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), noisy)
+        scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
+        record = _Record(evidence, scalars, traits)
+        return Stepped(_Probed(state, carried), record, *_bridge.finite_flags(system, state, seen))
+
+    def lead(old: _Probed, t: jax.Array, point: Point, settings: object) -> Stepped[_Probed]:
+        state, seen, carried = probe.lead(run_at(point), *old, t, settings)
+        return Stepped(_Probed(state, carried), (), *_bridge.finite_flags(system, state, seen))
+
+    return _engine.System(
+        init, step, lambda probed: _bridge.position(system, probed.state), lead=lead
+    )
