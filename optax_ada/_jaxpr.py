@@ -23,7 +23,7 @@ Atom: TypeAlias = core.Var | core.Literal
 Replace: TypeAlias = Callable[[Equation, list[jax.Array]], Sequence[jax.Array] | None]
 """Gives an equation's results in another way, or None to keep the equation."""
 
-CALLS = frozenset({"jit", "closed_call", "remat2"})
+CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", "remat2"})
 """Operations that only call their body."""
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 """Operations that call their body, and have a derivative rule of their own."""
@@ -137,6 +137,29 @@ def rewritten(
 def bodies(equation: Equation) -> list[Body]:
     """The jaxprs that an equation holds, such as a loop's condition and step."""
     return [body for value in equation.params.values() for body in _bodies_in(value)]
+
+
+def wrapped_body(equation: Equation) -> "Body | None":
+    """What a call with a custom derivative computes, or None for any other equation.
+
+    Flags such as `jax_custom_vjp3` make each such call an object that can expand into its body.
+    """
+    if equation.primitive.name in CUSTOM_CALLS:
+        return equation.params["call_jaxpr"]
+    if equation.primitive.name != "call_hi_primitive":
+        return None
+    call = equation.params["_prim"]
+    return jax.make_jaxpr(lambda *args: call.expand(*jax.tree.unflatten(call.in_tree, args)))(
+        *(atom.aval for atom in equation.invars)
+    )
+
+
+def custom_jvp_source(equation: Equation) -> str | None:
+    """`source_of` the function that a `custom_jvp` call wraps, or None for any other equation."""
+    if equation.primitive.name == "custom_jvp_call":
+        return source_of(equation.params["call_jaxpr"])
+    call = equation.params.get("_prim")
+    return source_of(call.traced.jaxpr) if call and hasattr(call, "jvp_rule") else None
 
 
 def consts_of(body: Body) -> list[jax.Array]:

@@ -1,16 +1,12 @@
 """What does a warm-started chain of short runs do, from one rate to the next?"""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from optax_ada.dynamics import _periods, _tangents
-from optax_ada.sweeps.grid import Grid, Schedule, whole_number
-from optax_ada.sweeps.results import Arrays
-from optax_ada.sweeps.system import System
+from optax_ada.dynamics import _periods
+from optax_ada.dynamics._growth import CHAINED, GridLike, Growth, GrowthProbe
+from optax_ada.sweeps import Grid, Measured, System, checked_span, measure, whole_number
 
 # The least growth of a perturbation, in e-folds over a window, that counts as chaos.
 _GROWTH = 2.0
@@ -18,7 +14,7 @@ _GROWTH = 2.0
 
 def diagnose_chain(
     system: System,
-    grid: Mapping[str, Any],
+    grid: GridLike,
     *,
     steps: int,
     observable: str,
@@ -58,34 +54,50 @@ def diagnose_chain(
         ['settled', 'periodic', 'chaotic']
     """
     asked = Grid(grid)
-    axis, window = list(asked.coords)[-1], whole_number("window", window, 2, asked.shape[-1])
+    axis, window = asked.dims[-1], whole_number("window", window, 2, asked.shape[-1])
+    steps, _ = checked_span(steps, 0)
+    if observable in ("spread", "lyapunov", "regime", "period"):
+        raise ValueError(f"diagnose_chain reports {observable!r} itself: rename the observable.")
 
-    def summarize(records: Arrays) -> Arrays:
-        if observable not in records:
-            names = [name for name in records if not name.startswith(("_", "diverged_at"))]
+    @np.errstate(all="ignore")
+    def summarize(runs: Measured[Growth]) -> dict[str, np.ndarray]:
+        if observable not in runs.observables:
+            names = list(runs.observables)
             raise ValueError(f"observable must be one of {names}; got {observable!r}.")
-        values = records[observable]
+        values = runs.observables[observable]
         return {
             observable: values.min(1) / 2 + values.max(1) / 2,
             "spread": np.ptp(values, axis=1),
-            "lyapunov": records["_growth"].mean(1, dtype=float),
-            "diverged_at": records["diverged_at"],
+            "lyapunov": np.mean(runs.evidence.growth, 1, dtype=float),
         }
 
-    schedule = Schedule.checked(steps, 0, 1, warm_start=True)
-    report = _tangents.run(system, grid, schedule, summarize, progress, chain=True)
+    report = measure(
+        system,
+        grid,
+        GrowthProbe(),
+        CHAINED,
+        summarize,
+        purpose="diagnose_chain",
+        steps=steps,
+        transient=0,
+        warm_start=True,
+        added=("regime", "period"),
+        progress=progress,
+    )
     period, loose_period = (
         _periods.period(report[observable], axis, tolerance=allowed, window=window).values
         for allowed in (tolerance, 2 * tolerance)
     )
-    exponent = ndimage.uniform_filter1d(report["lyapunov"].values, window)
-    grows = exponent * window * schedule.steps > _GROWTH
-    # Just after a doubling the branches part quickly.
+    # Unlike a running sum, this keeps one run's NaN out of the windows that do not hold it.
+    exponent = ndimage.correlate1d(report["lyapunov"].values, np.full(window, 1 / window))
+    grows = exponent * window * steps > _GROWTH
+    # Just after a doubling the branches part quickly, so allow the samples to differ more.
     period = np.where((period == 0) & ~grows, loose_period, period)
     diverged = report["diverged_at"].values >= 0
     rises = np.diff(report[observable].values, append=np.nan)
     one_way = [~ndimage.maximum_filter1d(turned, window) for turned in (rises < 0, rises > 0)]
-    # The passage from one cycle to another has no period either, and grows, but is short.
+    # The passage from one cycle to another also has no period and a growing tangent. Only
+    # a stretch longer than two windows counts as chaos.
     lasting = ndimage.minimum_filter1d(period == 0, 2 * window + 1)
     lasting = ndimage.maximum_filter1d(lasting, 2 * window + 1)
     conditions = {

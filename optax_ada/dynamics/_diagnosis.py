@@ -1,37 +1,35 @@
 """What is each run doing?"""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import _exponents, _regimes, _series, _tangents
-from optax_ada.sweeps import cache
-from optax_ada.sweeps.grid import Grid
-from optax_ada.sweeps.results import Arrays
-from optax_ada.sweeps.system import System
+from optax_ada.dynamics import _exponents, _regimes, _series
+from optax_ada.dynamics._growth import Folder, GridLike, Window
+from optax_ada.dynamics._motion import FIT_OBSERVABLES, MotionProbe, MotionRecord, MotionSettings
+from optax_ada.sweeps import Grid, Measured, System, measure
 
 
 def diagnose(
     system: System,
-    grid: Mapping[str, Any],
+    grid: GridLike,
     *,
     steps: int,
     transient: int,
     warm_start: bool = False,
+    resume_dir: Folder | None = None,
+    trust_resume_dir: bool = False,
     progress: bool = True,
 ) -> xr.Dataset:
     """Names each run's regime from the motion of its state and its Lyapunov exponent.
 
-    It says `undetermined` near a bifurcation, in a transient, and where minibatches keep a run
-    moving. Longer runs and float64 decide more. Arguments are those of `sweeps.sweep`.
+    A run that is still closing in on a cycle, as near a bifurcation, is `oscillating`: a longer
+    transient finds its period. Arguments are those of `sweeps.sweep`.
 
     Returns:
         For each run:
 
-        - `regime`: "drifting", "settled", "periodic", "quasiperiodic", "chaotic", "diverged" or
-          "undetermined", and the `reason` for it.
+        - `regime`: "drifting", "settled", "periodic", "quasiperiodic", "oscillating", "noisy",
+          "chaotic", "diverged" or "undetermined", and the `reason` for it.
         - `period`: 1 at a fixed point, 0 where there is none.
         - `lyapunov`, `lyapunov_error` and `diverged_at`, as from `lyapunov`.
         - Of the motion: its `amplitude`, its `straightness` (0 to 1) and how `broadband` it is.
@@ -47,32 +45,62 @@ def diagnose(
         >>> report["regime"].values.tolist(), report["period"].values.tolist()
         (['settled', 'periodic', 'chaotic', 'diverged'], [1, 4, 0, 0])
     """
-    schedule = _exponents.window_schedule(steps, transient, warm_start)
-    traced = cache.traced(system, Grid(grid))
-    types = [spec.dtype for spec in traced.position.result] or [np.dtype(np.float32)]
-    coarsest = max(types, key=_series.rounding_step)
-    eps, tolerance = _series.rounding_step(coarsest), _series.relative_tolerance(coarsest)
-    noisy = system.noisy or traced.has_key
-
-    def summarize(records: Arrays) -> Arrays:
-        return _levels(records) | _regimes.classify(records, eps, tolerance, noisy)
-
-    report = _tangents.run(system, grid, schedule, summarize, progress, chain=False)
-    verdict = report["verdict"]
+    window = Window.checked(steps, transient, warm_start)
+    last_quarter = window.steps - (window.steps - window.transient) // 4
+    report = measure(
+        system,
+        grid,
+        MotionProbe(system.noisy or "batch_size" in Grid(grid).coords),
+        MotionSettings(*window.seeding, fit_from=last_quarter),
+        _summarize,
+        purpose="diagnose",
+        steps=window.steps,
+        transient=window.transient,
+        lead_in=window.lead_in,
+        warm_start=warm_start,
+        added=("reason",),
+        resume_dir=resume_dir,
+        trust_resume_dir=trust_resume_dir,
+        progress=progress,
+    )
+    rule = report["regime"]
     # As objects, each run holds a reference and not a copy of the text.
-    regime, reason = np.array(_regimes.VERDICTS, object).T[:, verdict.values]
-    report = report.assign(regime=(verdict.dims, regime), reason=(verdict.dims, reason))
-    first = ["regime", "period", "lyapunov"]
-    return report[first + [name for name in report if name not in (*first, "verdict")]]
+    texts = np.array([(rule.regime, rule.reason) for rule in _regimes.RULES], object)
+    regime, reason = texts.T[:, rule.values]
+    return report.assign(regime=(rule.dims, regime), reason=(rule.dims, reason))
 
 
-def _levels(records: Arrays) -> Arrays:
-    levels = {
-        name: _exponents.block_means(values, 4)[:, -1]
-        for name, values in records.items()
-        if not name.startswith("_") and name != "diverged_at"
+@np.errstate(all="ignore")
+def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
+    """Each run's results, with its index into the rules as its `regime`."""
+    growth, moves, norms, first_norms, first_fits = map(np.asarray, runs.evidence)
+    diverged = runs.diverged_at >= 0
+    evidence = _regimes.gather(
+        _regimes.Steps(
+            moves, norms, first_norms[:, 0], diverged, runs.position_dtypes, growth, runs.noisy
+        )
+    )
+    verdicts = _regimes.judge(evidence)
+    exponent, error = _exponents.estimate(growth, runs.diverged_at)
+    results = {
+        "regime": verdicts.rule,
+        "period": verdicts.period,
+        "lyapunov": exponent,
+        "lyapunov_error": error,
+        "amplitude": evidence.path.amplitude,
+        "straightness": evidence.path.straightness,
+        "broadband": np.where(verdicts.period == 1, 0, evidence.path.broadband),
     }
-    for name in _tangents.FIT_OBSERVABLES:
-        if name in levels:
-            return levels | {"fit": 1 - levels[name] / records["_scales"][:, 0, 2]}
-    return levels
+    levels = {name: _last_quarter(values) for name, values in runs.observables.items()}
+    if fit := next((name for name in FIT_OBSERVABLES if name in levels), None):
+        first = _last_quarter(first_fits)
+        results["fit"] = (first - levels[fit].real) / abs(first)
+    if taken := sorted(levels.keys() & {*results, "reason"}):
+        raise ValueError(
+            f"diagnose reports {taken[0]!r} itself, so the step's observable needs another name."
+        )
+    return results | levels
+
+
+def _last_quarter(values: np.ndarray) -> np.ndarray:
+    return _series.block_means(values, 4)[:, -1]

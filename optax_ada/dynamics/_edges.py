@@ -1,37 +1,39 @@
 """Where exactly does one regime give way to another?"""
 
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
+from optax_ada.dynamics import _regimes
 from optax_ada.dynamics._diagnosis import diagnose
-from optax_ada.sweeps.grid import Grid
-from optax_ada.sweeps.system import System
+from optax_ada.sweeps import Grid, System
 
-_UNKNOWN = "undetermined"
+_UNKNOWN, _HELD = "undetermined", "held"
 # Bounds the search for a boundary at exactly 0, which no relative tolerance can close in on.
 _MOST_ROUNDS = 64
 
 
 def boundaries(
     system: System,
-    grid: Mapping[str, Any],
+    grid: Mapping[str, object],
     *,
     steps: int,
     transient: int,
     rtol: float = 1e-3,
-    label: Callable[[xr.Dataset], Any] | None = None,
+    label: Callable[[xr.Dataset], ArrayLike] | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Bisects every change of regime or period on a coarse grid, all in the same sweeps.
 
     It misses a window that lies between two points of the same regime. Right at a bifurcation
     runs converge too slowly to be judged, so `lower` and `upper` can stay further apart than
-    `rtol`, with undetermined runs between them: a longer transient narrows that.
+    `rtol`: a longer transient narrows that. The runs between them are undetermined, or are still
+    closing in on a cycle.
 
     Args:
         system: As for `diagnose`, and so are `steps`, `transient` and `progress`.
@@ -41,8 +43,8 @@ def boundaries(
             `report["fit"] > 0.9`.
 
     Returns:
-        A row for each boundary: the labels `below` and `above` it; `lower`, the last value with
-        the one, and `upper`, the first with the other; and `value`, halfway between them.
+        A row for each boundary: the labels `below` and `above` it; `lower` and `upper`, the
+        nearest values known to lie on either side; and `value`, halfway between them.
         `attrs["runs"]` counts the runs spent.
 
     Example:
@@ -57,47 +59,75 @@ def boundaries(
              below       above  value
         0  settled  periodic 2    3.0
     """
-    coords = Grid(grid).coords
-    varied = [name for name, values in coords.items() if len(values) > 1]
-    if len(varied) != 1:
-        raise ValueError(f"boundaries needs exactly one axis with several values; got {varied}.")
+    axis, probes = _varied_axis(grid)
     if not 0 < rtol < 1:
         raise ValueError(f"rtol must be between 0 and 1; got {rtol}.")
-    (axis,) = varied
-    labels: dict[float, Any] = {}
-    probes = np.unique(coords[axis]).astype(float).tolist()
+    labels: dict[float, Hashable] = {}
     for _ in range(_MOST_ROUNDS):
         report = diagnose(
-            system, coords | {axis: probes}, steps=steps, transient=transient, progress=progress
+            system, {**grid, axis: probes}, steps=steps, transient=transient, progress=progress
         )
-        labels.update(zip(probes, np.ravel((label or _regime)(report)).tolist(), strict=True))
+        found = _regime(report) if label is None else np.ravel(label(report)).tolist()
+        labels.update(zip(probes, found, strict=True))
         probes = [
-            middle
+            _middle(low, high)
             for low, high in itertools.pairwise(sorted(labels))
             if labels[low] != labels[high]
-            and high - low > rtol * max(abs(low), abs(high))
-            and low < (middle := _middle(low, high)) < high
+            and {labels[low], labels[high]} != {_UNKNOWN, _HELD}
+            and _can_split(low, high, rtol)
         ]
         # Progress is shown for the coarse grid only: each later round is a handful of runs.
         progress = False
         if not probes:
             break
-    known = sorted(value for value, name in labels.items() if name != _UNKNOWN)
-    table = pd.DataFrame(
-        [
-            (labels[low], labels[high], low, high, _middle(low, high))
-            for low, high in itertools.pairwise(known)
-            if labels[low] != labels[high]
-        ],
-        columns=["below", "above", "lower", "upper", "value"],
-    )
+    table = pd.DataFrame(_rows(labels), columns=["below", "above", "lower", "upper", "value"])
     table.attrs["runs"] = len(labels)
     return table
 
 
+def _varied_axis(grid: Mapping[str, object]) -> tuple[str, list[float]]:
+    """Its name, and its values in order."""
+    asked = Grid(grid)
+    varied = [dim for dim, size in zip(asked.dims, asked.shape, strict=True) if size > 1]
+    if len(varied) != 1:
+        raise ValueError(f"boundaries needs exactly one axis with several values; got {varied}.")
+    (axis,) = varied
+    along = {name: values for name, (dim, values) in asked.coords.items() if dim == axis}
+    if along.keys() != {axis} or along[axis].dtype.kind not in "fiu":
+        raise ValueError(
+            f"boundaries tries values between those of {axis!r}, so that must be a plain list of "
+            "numbers, and not a table or a static axis."
+        )
+    return axis, np.unique(along[axis]).astype(float).tolist()
+
+
 def _regime(report: xr.Dataset) -> list[str]:
-    pairs = zip(report["regime"].values.ravel(), report["period"].values.ravel(), strict=True)
-    return [f"{regime} {period}" if period > 1 else regime for regime, period in pairs]
+    unsure = {_regimes.HELD.reason: _HELD, _regimes.NEAR_CYCLE.reason: _UNKNOWN}
+    columns = (report[name].values.ravel() for name in ("regime", "period", "reason"))
+    return [
+        unsure.get(reason, f"{regime} {period}" if period > 1 else regime)
+        for regime, period, reason in zip(*columns, strict=True)
+    ]
+
+
+def _rows(labels: dict[float, Hashable]) -> Iterator[tuple[Hashable, Hashable, float, float, float]]:
+    known = sorted(value for value, name in labels.items() if name not in (_UNKNOWN, _HELD))
+    for low, high in itertools.pairwise(known):
+        below, above = labels[low], labels[high]
+        # A run that is held on an unstable fixed point already lies beyond the settled ones.
+        held = [value for value, name in labels.items() if name == _HELD and low < value < high]
+        if held and below == "settled":
+            high = min(held)
+        elif held and above == "settled":
+            low = max(held)
+        if below != above:
+            yield below, above, low, high, _middle(low, high)
+
+
+def _can_split(low: float, high: float, rtol: float) -> bool:
+    """Whether they are far enough apart, and the runs' type has a number between them."""
+    rounded = np.array([low, _middle(low, high), high], jax.dtypes.canonicalize_dtype(float))
+    return high - low > rtol * max(abs(low), abs(high)) and bool((np.diff(rounded) > 0).all())
 
 
 def _middle(low: float, high: float) -> float:

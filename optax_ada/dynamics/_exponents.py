@@ -1,38 +1,39 @@
 """How fast do nearby runs separate?"""
 
-from collections.abc import Mapping
-from typing import Any
+import warnings
 
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import _tangents
-from optax_ada.sweeps.grid import Schedule
-from optax_ada.sweeps.results import Arrays
-from optax_ada.sweeps.system import System
+from optax_ada.dynamics import _series
+from optax_ada.dynamics._growth import Folder, GridLike, Growth, GrowthProbe, Window
+from optax_ada.sweeps import Measured, System, measure
 
-LEAST_STEPS = 32
-_BLOCKS = 16
+_STRETCHES = 16
 
 
 def lyapunov(
     system: System,
-    grid: Mapping[str, Any],
+    grid: GridLike,
     *,
     steps: int,
     transient: int,
     warm_start: bool = False,
+    resume_dir: Folder | None = None,
+    trust_resume_dir: bool = False,
     progress: bool = True,
 ) -> xr.Dataset:
     """The largest Lyapunov exponent of each run, per step, from a propagated tangent.
 
     Its sign alone does not tell chaos: a run that leaves a saddle has a positive one, and a
     network's neutral directions hold a stable run's at 0. `diagnose` weighs it with the motion.
-    The step must be differentiable in forward mode. Arguments are those of `sweeps.sweep`.
+    The tangent follows the values that the step computes, whatever `stop_gradient` or a custom
+    derivative declares. Arguments are those of `sweeps.sweep`.
 
     Returns:
         `lyapunov`, over the steps after the transient; `lyapunov_error`, its standard error from
-        16 stretches of them; and `diverged_at`. A run that diverged has NaN for both.
+        16 stretches of them; and `diverged_at`. A run that diverged has NaN for both. So has
+        one whose step has no finite derivative, with a warning.
 
     Example:
         >>> from optax_ada import dynamics, sweeps
@@ -41,32 +42,46 @@ def lyapunov(
         >>> print(f"{found['lyapunov'][0]:.4f}")
         -0.6931
     """
-    schedule = window_schedule(steps, transient, warm_start)
-    return _tangents.run(system, grid, schedule, estimate, progress, chain=False)
+    window = Window.checked(steps, transient, warm_start)
+
+    def summarize(runs: Measured[Growth]) -> dict[str, np.ndarray]:
+        exponent, error = estimate(np.asarray(runs.evidence.growth), runs.diverged_at)
+        return {"lyapunov": exponent, "lyapunov_error": error}
+
+    report = measure(
+        system,
+        grid,
+        GrowthProbe(),
+        window.seeding,
+        summarize,
+        purpose="lyapunov",
+        steps=window.steps,
+        transient=window.transient,
+        lead_in=window.lead_in,
+        warm_start=warm_start,
+        resume_dir=resume_dir,
+        trust_resume_dir=trust_resume_dir,
+        progress=progress,
+    )
+    explain_missing(report["lyapunov"], report["diverged_at"])
+    return report
 
 
-def window_schedule(steps: int, transient: int, warm_start: bool) -> Schedule:
-    schedule = Schedule.checked(steps, transient, 1, warm_start)
-    if len(schedule.recorded) < LEAST_STEPS:
-        raise ValueError(
-            f"steps must exceed transient by at least {LEAST_STEPS}; got {steps} and {transient}. "
-            "For short runs along a warm start, use dynamics.diagnose_chain."
+@np.errstate(all="ignore")
+def estimate(growth: np.ndarray, diverged_at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Exponents and their standard errors. `growth` has the runs first and the steps last."""
+    exponent = growth.mean(-1, dtype=float)
+    error = _series.block_means(growth, _STRETCHES).std(-1, ddof=1) / np.sqrt(_STRETCHES)
+    exponent[diverged_at >= 0] = error[diverged_at >= 0] = np.nan
+    return exponent, error
+
+
+def explain_missing(exponent: xr.DataArray, diverged_at: xr.DataArray) -> None:
+    if count := int((exponent.isnull() & (diverged_at < 0)).sum()):
+        warnings.warn(
+            f"The exponent is NaN for {count} of {diverged_at.size} runs, because the derivative "
+            "of the step is not finite there. A `jnp.where` around a NaN or an infinity can do "
+            "that: guard the argument too, and not only the result.",
+            RuntimeWarning,
+            stacklevel=3,
         )
-    return schedule
-
-
-def block_means(rows: np.ndarray, blocks: int) -> np.ndarray:
-    """Means of equal stretches at the end of the last axis."""
-    length = rows.shape[-1] // blocks
-    kept = rows[..., rows.shape[-1] - blocks * length :]
-    return kept.reshape(*rows.shape[:-1], blocks, length).mean(-1, dtype=float)
-
-
-def estimate(records: Arrays) -> Arrays:
-    growth, finite = records["_growth"], records["diverged_at"] < 0
-    error = block_means(growth, _BLOCKS).std(1, ddof=1) / np.sqrt(_BLOCKS)
-    return {
-        "lyapunov": np.where(finite, growth.mean(1, dtype=float), np.nan),
-        "lyapunov_error": np.where(finite, error, np.nan),
-        "diverged_at": records["diverged_at"],
-    }

@@ -1,9 +1,8 @@
 """Does a series repeat, and after how many samples?"""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from optax_ada.dynamics import _series
@@ -11,7 +10,7 @@ from optax_ada.sweeps import whole_number
 
 
 def period(
-    values: Any, dim: str = "step", *, tolerance: float | None = None, window: int | None = None
+    values: ArrayLike, dim: str = "step", *, tolerance: float | None = None, window: int | None = None
 ) -> xr.DataArray:
     """The least `p` with `|x[t + p] - x[t]| <= tolerance` throughout; 0 if there is none.
 

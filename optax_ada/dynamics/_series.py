@@ -1,16 +1,16 @@
 """Applies a method for rows of samples to a labelled array."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 _BLOCK_SAMPLES = 2**22
 
 
-def checked(values: Any, dim: str) -> xr.DataArray:
+def checked(values: ArrayLike, dim: str) -> xr.DataArray:
     """A DataArray with `dim` last. The last axis of a plain array is taken to be `dim`."""
     if isinstance(values, xr.Dataset):
         raise TypeError(f"Pick one variable of the dataset: {', '.join(map(str, values))}.")
@@ -45,13 +45,21 @@ def by_rows(
     }
 
 
-def rounding_step(dtype: Any) -> float:
-    """The type's relative precision. A margin around 16-bit rounding would swallow real motion."""
+def block_means(rows: np.ndarray, blocks: int) -> np.ndarray:
+    """Means, in double precision, of equal stretches at the end of the last axis."""
+    length = rows.shape[-1] // blocks
+    kept = rows[..., rows.shape[-1] - blocks * length :]
+    wide = complex if np.iscomplexobj(rows) else float
+    return kept.reshape(*rows.shape[:-1], blocks, length).mean(-1, dtype=wide)
+
+
+def rounding_step(dtype: np.dtype) -> float:
+    """The type's relative precision, but at most float32's: a wider margin would hide motion."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return 0.0
     return min(float(jnp.finfo(dtype).eps), float(jnp.finfo(jnp.float32).eps))
 
 
-def relative_tolerance(dtype: Any) -> float:
+def relative_tolerance(dtype: np.dtype) -> float:
     """How far apart two values of one cycle may be: 2e-12 in float64, and else 6e-6."""
     return rounding_step(dtype) ** 0.75

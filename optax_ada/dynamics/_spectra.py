@@ -1,9 +1,8 @@
 """At which frequencies does a series move?"""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy import fft, signal
 
 from optax_ada.dynamics import _series
@@ -15,7 +14,7 @@ _LINE_OVER_FLOOR = 30
 _LINE_UNDER_PEAK = 1e-6
 
 
-def spectrum(values: Any, dim: str = "step", *, window: int | None = None) -> xr.Dataset:
+def spectrum(values: ArrayLike, dim: str = "step", *, window: int | None = None) -> xr.Dataset:
     """The power spectrum along `dim`, under a Hann window, with its lines.
 
     It fails on a transient or a drift, which put power at low frequencies, and with `every > 1`

@@ -2,27 +2,27 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from optax_ada.sweeps.layouts.interpreter import bind, interpret
-from optax_ada.sweeps.tracing import is_inexact
+Tree = TypeVar("Tree")
 
 
-def floats_of(tree: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+def floats_of(tree: Tree) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Tree]]:
     """The leaves that can take a tangent, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree)
 
-    def rebuild(floats: list[jax.Array]) -> Any:
+    def rebuild(floats: list[jax.Array]) -> Tree:
         new = iter(floats)
         return jax.tree.unflatten(
-            structure, [next(new) if is_inexact(leaf) else leaf for leaf in leaves]
+            structure, [next(new) if _is_inexact(leaf) else leaf for leaf in leaves]
         )
 
-    return list(filter(is_inexact, leaves)), rebuild
+    return list(filter(_is_inexact, leaves)), rebuild
 
 
 def random_like(
@@ -43,7 +43,7 @@ def random_like(
     ]
 
 
-def inner_product(left: list[jax.Array], right: list[jax.Array], dtype: Any) -> jax.Array:
+def inner_product(left: list[jax.Array], right: list[jax.Array], dtype: DTypeLike) -> jax.Array:
     def term(a: jax.Array, b: jax.Array) -> jax.Array:
         if jnp.iscomplexobj(a):
             return term(a.real, b.real) + term(a.imag, b.imag)
@@ -56,14 +56,14 @@ def finite_or_zero(array: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(array), array, 0)
 
 
-def forward_differentiable(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Replaces the `custom_vjp` calls that are left in a gradient by their bodies."""
-    calls = {"jit": "jaxpr", "custom_vjp_call": "call_jaxpr"}
+def real_parts(array: jax.Array) -> list[jax.Array]:
+    return [array.real, array.imag] if jnp.iscomplexobj(array) else [array]
 
-    def inlined(argument: Any) -> Any:
-        closed, result = jax.make_jaxpr(function, return_shape=True)(argument)
-        leaves = jax.tree.leaves(argument)
-        outputs = interpret(closed.jaxpr, closed.consts, leaves, lambda x: x, bind, calls)
-        return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
-    return inlined
+def flattened(arrays: list[jax.Array], dtype: DTypeLike) -> jax.Array:
+    """One real vector, in which a complex number takes two places."""
+    return jnp.concatenate([part.ravel().astype(dtype) for x in arrays for part in real_parts(x)])
+
+
+def _is_inexact(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)

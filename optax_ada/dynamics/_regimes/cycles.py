@@ -1,9 +1,17 @@
-"""Is an orbit on a cycle, allowing for rounding and for a slow approach?"""
+"""Is an orbit on a cycle, allowing for rounding and for a slow approach?
+
+Orbits and their moves have the axes coordinate, run and time.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from optax_ada.dynamics import _periods
+from optax_ada.dynamics import _periods, _series
+from optax_ada.dynamics._regimes.paths import Path
 
+_NARROW = np.dtype(np.float32)
+NARROW_TOLERANCE = _series.relative_tolerance(_NARROW)
 # An orbit that every perturbation contracts onto, and that repeats this closely, has arrived.
 _CONTRACTING_TOLERANCE = 1e-4
 # The most cycles over which rounding is taken to add up. A neutral direction allows any number.
@@ -11,18 +19,37 @@ _MAGNIFICATION = 1000.0
 _RIDING_TOLERANCE, _LONGEST_RIDING = 1e-3, 64
 
 
+class Cycle(NamedTuple):
+    """Each orbit's period, or 0, and whether it is too close to a shorter one to be sure."""
+
+    period: np.ndarray
+    doubtful: np.ndarray
+
+
 def find(
+    path: Path, scale: np.ndarray, exponent: np.ndarray, contracting: np.ndarray, dtype: np.dtype
+) -> Cycle:
+    """Looks for a period within the rounding of `dtype`, and failing that within float32's.
+
+    So a slow schedule, which float32 would round away, hides no cycle from float64.
+    """
+    cycle = _within(path.positions, scale, exponent, contracting, dtype)
+    if _series.rounding_step(dtype) < _series.rounding_step(_NARROW):
+        rows = ((cycle.period == 0) | cycle.doubtful) & ~(path.straightness >= 0.5)
+        cycle.period[rows], cycle.doubtful[rows] = _within(
+            path.positions[:, rows], scale[rows], exponent[rows], contracting[rows], _NARROW
+        )
+    return cycle
+
+
+def _within(
     orbit: np.ndarray,
     scale: np.ndarray,
     exponent: np.ndarray,
     contracting: np.ndarray,
-    eps: float,
-    tolerance: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each orbit's period, or 0, and whether it is too close to a shorter one to be sure.
-
-    `orbit` has the axes coordinate, run and time. `tolerance` is relative to `scale`.
-    """
+    dtype: np.dtype,
+) -> Cycle:
+    eps, tolerance = _series.rounding_step(dtype), _series.relative_tolerance(dtype)
     period, mismatch = _periods.shortest_period(orbit, tolerance * scale)
     # A slow drift repeats from one step to the next, but adds up.
     period[(period == 1) & (np.ptp(orbit, axis=2).max(0) > 2 * tolerance * scale)] = 0
@@ -30,15 +57,24 @@ def find(
     period[late], mismatch[late] = _approached(orbit[:, late], scale[late])
 
     # Just below a doubling, rounding or a slow approach makes period p repeat only after 2p.
-    cycles_left = np.clip(-1 / (np.minimum(exponent, -1e-30) * period), 1, _MAGNIFICATION)
-    doubt = 4 * np.maximum(mismatch, eps * scale) * cycles_left
-    shortest = period.copy()
+    cycles_left = np.clip(-1 / (np.fmin(exponent, -1e-30) * period), 1, _MAGNIFICATION)
+    rounding = eps * scale * np.minimum(4 * cycles_left, _MAGNIFICATION)
+    doubt = 4 * np.maximum(mismatch * cycles_left, rounding)
+    shortest, fading = period.copy(), np.zeros(len(period), bool)
     for length in np.unique(period[period > 1]):
         (rows,) = np.nonzero(period == length)
-        cycle = orbit[:, rows, -2 * length :]
         for divisor in _divisors(length):
-            shortest[rows[_periods.mismatch(cycle, divisor) < doubt[rows]]] = divisor
-    return shortest, (shortest != period) & ~(contracting & (cycles_left < _MAGNIFICATION))
+            first, final = _splits(orbit[:, rows], length, divisor)
+            shortest[rows[final < doubt[rows]]] = divisor
+            fading[rows] |= final < 0.999 * first - 8 * eps * scale[rows]
+    sure = contracting & (cycles_left < _MAGNIFICATION)
+    return Cycle(shortest, ((shortest != period) | fading) & ~sure)
+
+
+def _splits(orbit: np.ndarray, length: int, divisor: int) -> tuple[np.ndarray, np.ndarray]:
+    """How far a cycle of `length` is from repeating after `divisor`, at the start and the end."""
+    first, final = orbit[..., : 2 * length], orbit[..., -2 * length :]
+    return _periods.mismatch(first, divisor), _periods.mismatch(final, divisor)
 
 
 def _approached(orbit: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,10 +104,7 @@ def riding(moves: np.ndarray, rounding: np.ndarray) -> np.ndarray:
         steady = spread < np.minimum(0.05 * size[rows], 0.05 * drift)
         # A split between the halves of the cycle that is dying away is no doubling.
         for divisor in _divisors(length):
-            first, final = (
-                _periods.mismatch(moves[:, rows, part], divisor)
-                for part in (slice(2 * length), slice(-2 * length, None))
-            )
+            first, final = _splits(moves[:, rows], length, divisor)
             steady &= final > 0.97 * first
         period[rows[~steady]] = 0
     return period
@@ -95,5 +128,5 @@ def _phase_spread(moves: np.ndarray, lag: int) -> np.ndarray:
 
 
 def _divisors(length: int) -> np.ndarray:
-    """The proper ones, largest first."""
+    """The divisors of `length` below itself, largest first."""
     return np.flatnonzero(length % np.arange(1, length) == 0)[::-1] + 1

@@ -1,0 +1,150 @@
+"""How fast do nearby runs separate or meet, in each direction?"""
+
+import dataclasses
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from optax_ada.dynamics import _exponents, _tangents
+from optax_ada.dynamics._growth import (
+    Folder,
+    GridLike,
+    Observables,
+    Seeding,
+    Window,
+    log_length,
+    require_floats,
+)
+from optax_ada.dynamics._vectors import floats_of
+from optax_ada.sweeps import Measured, Run, System, measure, whole_number
+
+State = TypeVar("State")
+
+# A step with all the tangents of a state of n numbers costs n^3.
+_MOST_UNASKED = 128
+
+
+def lyapunov_spectrum(
+    system: System,
+    grid: GridLike,
+    *,
+    steps: int,
+    transient: int,
+    count: int | None = None,
+    warm_start: bool = False,
+    resume_dir: Folder | None = None,
+    trust_resume_dir: bool = False,
+    progress: bool = True,
+) -> xr.Dataset:
+    """The largest Lyapunov exponents of each run, per step, and its Kaplan-Yorke dimension.
+
+    They are those of the whole state, the optimizer's included. So they show what a slow second
+    moment, whose exponent is near 0, hides from `lyapunov`. An exponent below the log of the
+    type's precision (-16 in float32) says only that the step erases that direction.
+
+    Args:
+        system: As for `sweeps.sweep`, and so are all other arguments but `count`.
+        count: How many exponents. By default all: one for each floating-point number of the
+            state, and two for a complex one. A state of over 128 numbers needs a `count`.
+
+    Returns:
+        `exponents`, descending along `index`, and their standard errors `exponents_error`;
+        `kaplan_yorke`; and `diverged_at`. For the dimension, an exponent within three errors of
+        0 is 0. The dimension is NaN if it needs more exponents than `count`.
+
+    Example:
+        >>> from optax_ada import dynamics, sweeps
+        >>> henon = sweeps.iterated_map(lambda x, a: [1 - a * x[0] ** 2 + x[1], 0.3 * x[0]], [0, 0])
+        >>> found = dynamics.lyapunov_spectrum(
+        ...     henon, {"a": [1.4]}, steps=50_000, transient=1000, progress=False
+        ... ).squeeze()
+        >>> found["exponents"].values.round(1).tolist(), f"{found['kaplan_yorke']:.2f}"
+        ([0.4, -1.6], '1.26')
+    """
+    window = Window.checked(steps, transient, warm_start, thorough=True)
+    report = measure(
+        system,
+        grid,
+        _SpectrumProbe(None if count is None else whole_number("count", count, 1)),
+        window.seeding,
+        _summarize,
+        purpose="lyapunov_spectrum",
+        steps=window.steps,
+        transient=window.transient,
+        lead_in=window.lead_in,
+        warm_start=warm_start,
+        dims={"exponents": ("index",), "exponents_error": ("index",)},
+        added=("index",),
+        resume_dir=resume_dir,
+        trust_resume_dir=trust_resume_dir,
+        progress=progress,
+    )
+    _exponents.explain_missing(report["exponents"].isel(index=-1), report["diverged_at"])
+    return report.assign_coords(index=np.arange(report.sizes["index"]))
+
+
+class _Growths(NamedTuple):
+    """The log of each tangent's growth in a step, and whether the tangents span the state."""
+
+    growth: jax.Array | np.ndarray
+    complete: jax.Array | np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class _SpectrumProbe:
+    """Carries orthonormal tangents, as the rows of a matrix."""
+
+    count: int | None
+
+    def init(self, run: Run[State], state: State) -> jax.Array:
+        floats = floats_of(state)[0]
+        require_floats(floats)
+        size = _tangents.dimension(floats)
+        if self.count is None and size > _MOST_UNASKED:
+            raise ValueError(
+                f"The state holds {size} numbers, and so as many exponents. Say how many of the "
+                "largest you need, such as count=4."
+            )
+        count = whole_number("count", self.count or size, 1, size)
+        draws = np.random.RandomState(0).standard_normal((size, count))
+        return jnp.asarray(np.linalg.qr(draws)[0].T, float)
+
+    def lead(
+        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: Seeding
+    ) -> tuple[State, Observables, jax.Array]:
+        return *run.step(state, t), carried
+
+    def step(
+        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: Seeding
+    ) -> tuple[State, Observables, jax.Array, _Growths]:
+        new, seen, pushed = _tangents.tangents_step(lambda s: run.step(s, t), state, carried)
+        rows, lengths = _tangents.orthonormalized(pushed)
+        alive = (lengths > 0) & (lengths < jnp.inf) & (t != settings.restart_at)
+        first = self.init(run, state)
+        # A little of the first direction in each step revives one that was rounded away.
+        rows = jnp.where(alive[:, None], rows + jnp.finfo(rows.dtype).eps ** 2 * first, first)
+        return new, seen, rows, _Growths(log_length(lengths), jnp.array(len(rows) == len(rows.T)))
+
+
+def _summarize(runs: Measured[_Growths]) -> dict[str, np.ndarray]:
+    found = _exponents.estimate(np.swapaxes(runs.evidence.growth, 1, 2), runs.diverged_at)
+    order = np.argsort(-found[0], axis=1)
+    exponents, errors = (np.take_along_axis(values, order, 1) for values in found)
+    # The dimension jumps where the largest exponent crosses 0, so rounding must not decide that.
+    rounding = np.finfo(runs.evidence.growth.dtype).eps * 8
+    rounded = np.where(abs(exponents) <= 3 * errors + rounding, 0, exponents)
+    dimension = _kaplan_yorke(rounded, np.asarray(runs.evidence.complete[:, 0]))
+    return {"exponents": exponents, "exponents_error": errors, "kaplan_yorke": dimension}
+
+
+@np.errstate(all="ignore")
+def _kaplan_yorke(exponents: np.ndarray, complete: np.ndarray) -> np.ndarray:
+    """The number of exponents, with a fraction of the next, whose sum is 0."""
+    sums, count = exponents.cumsum(1), exponents.shape[1]
+    whole = (sums >= 0).sum(1)
+    following = np.arange(len(sums)), np.minimum(whole, count - 1)
+    dimension = whole + 1 - sums[following] / exponents[following]
+    return np.where(whole < count, dimension, np.where(complete, count, np.nan))
