@@ -5,8 +5,16 @@ import xarray as xr
 from scipy import ndimage
 
 from optax_ada.dynamics import _periods
-from optax_ada.dynamics._growth import CHAINED, GridLike, Growth, GrowthProbe
-from optax_ada.sweeps import Grid, Measured, System, checked_span, measure, whole_number
+from optax_ada.dynamics._growth import CHAINED, Growth, GrowthProbe
+from optax_ada.sweeps import (
+    Grid,
+    GridLike,
+    Measured,
+    System,
+    checked_span,
+    measure,
+    whole_number,
+)
 
 # The least growth of a perturbation, in e-folds over a window, that counts as chaos.
 _GROWTH = 2.0
@@ -59,7 +67,6 @@ def diagnose_chain(
     if observable in ("spread", "lyapunov", "regime", "period"):
         raise ValueError(f"diagnose_chain reports {observable!r} itself: rename the observable.")
 
-    @np.errstate(all="ignore")
     def summarize(runs: Measured[Growth]) -> dict[str, np.ndarray]:
         if observable not in runs.observables:
             names = list(runs.observables)

@@ -1,12 +1,14 @@
 """What is each run doing?"""
 
+import zlib
+
 import numpy as np
 import xarray as xr
 
 from optax_ada.dynamics import _exponents, _regimes, _series
-from optax_ada.dynamics._growth import Folder, GridLike, Window
+from optax_ada.dynamics._growth import Window
 from optax_ada.dynamics._motion import FIT_OBSERVABLES, MotionProbe, MotionRecord, MotionSettings
-from optax_ada.sweeps import Grid, Measured, System, measure
+from optax_ada.sweeps import Folder, Grid, GridLike, Measured, System, measure
 
 
 def diagnose(
@@ -47,13 +49,16 @@ def diagnose(
     """
     window = Window.checked(steps, transient, warm_start)
     last_quarter = window.steps - (window.steps - window.transient) // 4
+    # As objects, each run holds a reference and not a copy of the text.
+    texts = np.array([(rule.regime, rule.reason) for rule in _regimes.RULES], object)
     report = measure(
         system,
         grid,
         MotionProbe(system.noisy or "batch_size" in Grid(grid).coords),
         MotionSettings(*window.seeding, fit_from=last_quarter),
         _summarize,
-        purpose="diagnose",
+        # A resume folder stores each verdict by its number, which other rules would misread.
+        purpose=f"diagnose {zlib.crc32(str(texts.tolist()).encode()):08x}",
         steps=window.steps,
         transient=window.transient,
         lead_in=window.lead_in,
@@ -64,13 +69,10 @@ def diagnose(
         progress=progress,
     )
     rule = report["regime"]
-    # As objects, each run holds a reference and not a copy of the text.
-    texts = np.array([(rule.regime, rule.reason) for rule in _regimes.RULES], object)
     regime, reason = texts.T[:, rule.values]
     return report.assign(regime=(rule.dims, regime), reason=(rule.dims, reason))
 
 
-@np.errstate(all="ignore")
 def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
     """Each run's results, with its index into the rules as its `regime`."""
     growth, moves, norms, first_norms, first_fits = map(np.asarray, runs.evidence)

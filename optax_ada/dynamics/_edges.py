@@ -92,13 +92,13 @@ def _varied_axis(grid: Mapping[str, object]) -> tuple[str, list[float]]:
     if len(varied) != 1:
         raise ValueError(f"boundaries needs exactly one axis with several values; got {varied}.")
     (axis,) = varied
-    along = {name: values for name, (dim, values) in asked.coords.items() if dim == axis}
-    if along.keys() != {axis} or along[axis].dtype.kind not in "fiu":
+    values = asked.coords[axis][1]
+    if axis not in asked.traced or values.dtype == bool:
         raise ValueError(
             f"boundaries tries values between those of {axis!r}, so that must be a plain list of "
             "numbers, and not a table or a static axis."
         )
-    return axis, np.unique(along[axis]).astype(float).tolist()
+    return axis, np.unique(values).astype(float).tolist()
 
 
 def _regime(report: xr.Dataset) -> list[str]:
@@ -110,7 +110,9 @@ def _regime(report: xr.Dataset) -> list[str]:
     ]
 
 
-def _rows(labels: dict[float, Hashable]) -> Iterator[tuple[Hashable, Hashable, float, float, float]]:
+def _rows(
+    labels: dict[float, Hashable],
+) -> Iterator[tuple[Hashable, Hashable, float, float, float]]:
     known = sorted(value for value, name in labels.items() if name not in (_UNKNOWN, _HELD))
     for low, high in itertools.pairwise(known):
         below, above = labels[low], labels[high]

@@ -10,8 +10,6 @@ import xarray as xr
 
 from optax_ada.dynamics import _exponents, _tangents
 from optax_ada.dynamics._growth import (
-    Folder,
-    GridLike,
     Observables,
     Seeding,
     Window,
@@ -19,7 +17,7 @@ from optax_ada.dynamics._growth import (
     require_floats,
 )
 from optax_ada.dynamics._vectors import floats_of
-from optax_ada.sweeps import Measured, Run, System, measure, whole_number
+from optax_ada.sweeps import Folder, GridLike, Measured, Run, System, measure, whole_number
 
 State = TypeVar("State")
 
@@ -77,7 +75,6 @@ def lyapunov_spectrum(
         lead_in=window.lead_in,
         warm_start=warm_start,
         dims={"exponents": ("index",), "exponents_error": ("index",)},
-        added=("index",),
         resume_dir=resume_dir,
         trust_resume_dir=trust_resume_dir,
         progress=progress,
@@ -140,7 +137,6 @@ def _summarize(runs: Measured[_Growths]) -> dict[str, np.ndarray]:
     return {"exponents": exponents, "exponents_error": errors, "kaplan_yorke": dimension}
 
 
-@np.errstate(all="ignore")
 def _kaplan_yorke(exponents: np.ndarray, complete: np.ndarray) -> np.ndarray:
     """The number of exponents, with a fraction of the next, whose sum is 0."""
     sums, count = exponents.cumsum(1), exponents.shape[1]

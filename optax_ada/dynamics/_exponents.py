@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from optax_ada.dynamics import _series
-from optax_ada.dynamics._growth import Folder, GridLike, Growth, GrowthProbe, Window
-from optax_ada.sweeps import Measured, System, measure
+from optax_ada.dynamics._growth import Growth, GrowthProbe, Window
+from optax_ada.sweeps import Folder, GridLike, Measured, System, measure
 
 _STRETCHES = 16
 
@@ -67,7 +67,6 @@ def lyapunov(
     return report
 
 
-@np.errstate(all="ignore")
 def estimate(growth: np.ndarray, diverged_at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Exponents and their standard errors. `growth` has the runs first and the steps last."""
     exponent = growth.mean(-1, dtype=float)

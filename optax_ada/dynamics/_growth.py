@@ -1,8 +1,6 @@
 """Follows the growth of one tangent along a run."""
 
 import dataclasses
-import os
-from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -16,8 +14,6 @@ from optax_ada.sweeps import Run, checked_span
 
 State = TypeVar("State")
 Observables = dict[str, jax.Array]
-Folder = str | os.PathLike[str]
-GridLike = Mapping[str, object]
 
 # A new tangent gets up to this many steps of the transient to turn towards the fastest direction.
 _ALIGNMENT_STEPS = 200

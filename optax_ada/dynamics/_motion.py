@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ada import _jaxpr
-from optax_ada.dynamics._growth import GrowthProbe, Observables, Perturbation, Seeding, position_mask
+from optax_ada.dynamics._growth import (
+    GrowthProbe,
+    Observables,
+    Perturbation,
+    Seeding,
+    position_mask,
+)
 from optax_ada.dynamics._sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of, inner_product
 from optax_ada.sweeps import Run
@@ -91,7 +97,11 @@ class MotionProbe:
             replay = _jaxpr.rewritten(lambda: _fit(run.step(first, t)[1]), _drop_callbacks)
             first_fit = jax.lax.cond(t >= settings.fit_from, replay, lambda: carried.first_fit)
         record = MotionRecord(
-            grown.growth, sketch(flattened(move, real)), _norm(before), carried.first_norm, first_fit
+            grown.growth,
+            sketch(flattened(move, real)),
+            _norm(before),
+            carried.first_norm,
+            first_fit,
         )
         return new, seen, carried._replace(perturbation=perturbation), record
 

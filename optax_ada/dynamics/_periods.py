@@ -10,7 +10,11 @@ from optax_ada.sweeps import whole_number
 
 
 def period(
-    values: ArrayLike, dim: str = "step", *, tolerance: float | None = None, window: int | None = None
+    values: ArrayLike,
+    dim: str = "step",
+    *,
+    tolerance: float | None = None,
+    window: int | None = None,
 ) -> xr.DataArray:
     """The least `p` with `|x[t + p] - x[t]| <= tolerance` throughout; 0 if there is none.
 

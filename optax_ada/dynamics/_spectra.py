@@ -45,7 +45,7 @@ def spectrum(values: ArrayLike, dim: str = "step", *, window: int | None = None)
     else:
         window = whole_number("window", window, 4, values.sizes[dim])
         stretches = values.coarsen({dim: window}, boundary="trim")
-        like = stretches.count()
+        like = stretches.reduce(np.any)
         values = stretches.construct({dim: (dim, "sample")})
     frequency = fft.rfftfreq(values.shape[-1], spacing)
 

@@ -11,6 +11,7 @@ from optax_ada.sweeps._measuring import Probe as Probe
 from optax_ada.sweeps._measuring import Run as Run
 from optax_ada.sweeps._measuring import measure as measure
 from optax_ada.sweeps._minibatches import batch_indices
+from optax_ada.sweeps._results import Folder as Folder
 from optax_ada.sweeps._running import final_state, sweep
 from optax_ada.sweeps._system import System, iterated_map
 from optax_ada.sweeps._system import as_jax as as_jax

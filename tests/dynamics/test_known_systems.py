@@ -113,7 +113,7 @@ def test_a_rotation_is_quasiperiodic(x64):
 
 
 def test_a_report_survives_netcdf_and_needs_no_new_compile():
-    diagnose(LOGISTIC, {"r": [3.0]})
+    diagnose(LOGISTIC, {"r": [2.0, 2.1, 2.2, 2.3]}, steps=700, transient=300)
     with counted_compiles() as compiles:
         report = diagnose(LOGISTIC, {"r": [2.5, 3.2, 3.9, 5.0]}, steps=700, transient=300)
     assert not compiles

@@ -96,7 +96,7 @@ def test_minibatch_noise_is_not_chaos():
     )
     report = diagnose(system, {"learning_rate": [1e-4, 1e-3, 1e-2, 3e-2]}, 600, 300)
     assert report["regime"][0] == "drifting"
-    assert set(report["regime"].values) <= {"drifting", "undetermined"}
+    assert set(report["regime"].values) == {"drifting", "noisy"}
     assert (abs(report["lyapunov"]) < 0.1).all()
 
 

@@ -3,4 +3,15 @@
 from optax_ada.dynamics._regimes.evidence import LEAST_STEPS, Evidence, Steps, gather
 from optax_ada.dynamics._regimes.rules import DIVERGED, HELD, NEAR_CYCLE, RULES, Verdicts, judge
 
-__all__ = ["DIVERGED", "HELD", "LEAST_STEPS", "NEAR_CYCLE", "RULES", "Evidence", "Steps", "Verdicts", "gather", "judge"]
+__all__ = [
+    "DIVERGED",
+    "HELD",
+    "LEAST_STEPS",
+    "NEAR_CYCLE",
+    "RULES",
+    "Evidence",
+    "Steps",
+    "Verdicts",
+    "gather",
+    "judge",
+]

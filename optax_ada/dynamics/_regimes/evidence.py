@@ -44,7 +44,7 @@ class Stretching(NamedTuple):
     grew: np.ndarray
     """Somewhere in the window it grew by enough for chaos."""
     keeps_growing: np.ndarray
-    """It grew by enough, faster than the moves did, in more than one quarter, and has not stopped."""
+    """It grew by enough, faster than the moves did, in several quarters, and goes on."""
     repels: np.ndarray
     """It grows steadily, if slowly, at the end."""
 
