@@ -24,7 +24,7 @@ def small_axes():
 
 def note(ax):
     ax.figure.canvas.draw()
-    return ax.texts[0].get_text()
+    return ax.texts[0].get_text().replace("\n", " ")
 
 
 def mouse(ax, name, x, y):

@@ -1,22 +1,25 @@
 """Pictures that run their sweep again for whatever range is in view."""
 
 import functools
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib import colors
+from matplotlib import colors, transforms
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import Event, RendererBase
 from matplotlib.image import AxesImage
 
 from optax_ada.plot._bifurcation import INK, shading
-from optax_ada.plot._scales import label_for, labelled_axes, set_y_range, value_range
+from optax_ada.plot._scales import Range, label_for, labelled_axes, set_y_range, value_range
 from optax_ada.plot._ticks import set_scale
 from optax_ada.plot._view import Sampled, View, pixel_values
 from optax_ada.sweeps import System
 
+_SURVIVED = colors.LinearSegmentedColormap.from_list("survived", ["#04123F", "#0072B2", "#C8F0FA"])
 # Darker where a run lasted longer before it diverged.
 _DIVERGED = colors.LinearSegmentedColormap.from_list("diverged", ["#FFF0E0", "#D55E00", "#3A0A00"])
+_NOTE_SIZE = 8
 
 
 def explore(
@@ -42,7 +45,7 @@ def explore(
         ranges: One or two names with `(low, high)`, the first across. A positive range over a
             factor of 100 or more gets a log scale. Other names may have one fixed value.
         variable: What to draw. By default the first observable, or for a map the `loss`. Of an
-            array, the first element is drawn, and of a complex number the modulus.
+            array, the first element is drawn.
         steps: Steps in each run, the transient included.
         transient: Steps at the start of each run that a diagram leaves out.
         ax: Where to draw.
@@ -67,7 +70,7 @@ def explore(
 class _Layer(AxesImage):
     """An image that filled the Axes when it was computed, and then moves with the data."""
 
-    def __init__(self, ax: Axes, cmap: colors.Colormap | str, norm: colors.Normalize):
+    def __init__(self, ax: Axes, cmap: colors.Colormap, norm: colors.Normalize):
         # Pixels are evenly spaced after the log of a log scale, so the image is placed there.
         place = ax.transLimits + ax.transAxes
         super().__init__(
@@ -94,16 +97,14 @@ class _Live(_Layer):
     That costs one sweep for each change, whether it came from the toolbar, a key or code.
     """
 
-    def __init__(self, ax: Axes, view: View, cmap: colors.Colormap | str, norm: colors.Normalize):
+    def __init__(self, ax: Axes, view: View, cmap: colors.Colormap, norm: colors.Normalize):
         super().__init__(ax, cmap, norm)
         self.view, self.dragging = view, False
         self.drawn_for: object = None
         self.columns = self.rows = 0
         self.laid_out_for: object = None
         box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.9}
-        self.note = ax.text(
-            0.02, 0.02, "", transform=ax.transAxes, size="small", bbox=box, wrap=True
-        )
+        self.note = ax.text(0.02, 0.02, "", transform=ax.transAxes, size=_NOTE_SIZE, bbox=box)
         self.note.set_in_layout(False)
         ax.figure.canvas.mpl_connect("button_press_event", self._follow_mouse)
         ax.figure.canvas.mpl_connect("button_release_event", self._follow_mouse)
@@ -126,7 +127,9 @@ class _Live(_Layer):
         self.count_pixels()
         wanted = ax.get_xlim(), ax.get_ylim(), ax.get_xscale(), ax.get_yscale(), self.laid_out_for
         if wanted != self.drawn_for:
-            self.note.set_text("\n".join(self.paint()))
+            # A letter is at most about 0.6 of the font's size wide, and a point is 1/72 inch.
+            letters = int(ax.bbox.width / ax.figure.dpi * 72 / (0.6 * _NOTE_SIZE))
+            self.note.set_text("\n".join(textwrap.fill(note, letters + 1) for note in self.paint()))
             self.drawn_for = wanted
 
     def count_pixels(self) -> None:
@@ -176,11 +179,16 @@ class _Diagram(_Live):
 
 class _Map(_Live):
     def __init__(self, ax: Axes, view: View):
-        super().__init__(ax, view, "cividis", colors.Normalize(0, 1))
+        super().__init__(ax, view, _SURVIVED, colors.Normalize(0, 1))
         self.diverged = _Layer(ax, _DIVERGED, colors.LogNorm(1, max(2, view.steps)))
         add_bar = functools.partial(ax.figure.colorbar, ax=ax, fraction=0.05, pad=0.02, aspect=30)
         add_bar(self.diverged, label="diverged at step")
         self.bar = None if view.variable == "diverged_at" else add_bar(self)
+        if self.bar is not None:
+            # The ticks change after the figure is laid out, so keep room for the longest.
+            root = ax.get_figure(root=True)
+            beside = transforms.offset_copy(self.bar.ax.transAxes, root, x=44, units="points")
+            self.bar.ax.yaxis.set_label_coords(1, 0.5, beside)
         self.refresh()
 
     def paint(self) -> list[str]:
@@ -196,8 +204,14 @@ class _Map(_Live):
         self.show(final)
         self.bar.set_label(f"final {label_for(sampled.name)}")
         if final.count():
-            low, high, log = value_range(final.compressed())
+            low, high, log = _colour_range(final.compressed())
             # A loss of exactly 0 has no log, and belongs at the bottom of the scale.
             self.show(np.ma.maximum(final.astype(float), low))
             self.set_norm((colors.LogNorm if log else colors.Normalize)(low, high))
         return sampled.notes
+
+
+def _colour_range(values: np.ndarray) -> Range:
+    """The range of most runs. The few on their way to infinity would leave the rest one colour."""
+    bulk = values[abs(values) <= 1e3 * np.quantile(abs(values), 0.6)]
+    return value_range(bulk.clip(*np.quantile(bulk, [0.005, 0.95]).astype(bulk.dtype)))

@@ -99,7 +99,6 @@ class View:
         chosen = pick(runs, name)
         elements = {dim: 0 for dim in chosen.dims if dim not in (*grid, "step")}
         values = chosen.isel(elements).values.reshape(*allowed.shape, -1)
-        values = abs(values) if np.iscomplexobj(values) else values
         diverged_at = np.where(allowed, runs["diverged_at"].values, -1)
         label = f"{chosen.name}{[0] * len(elements) or ''}"
         if chosen.name != "diverged_at":

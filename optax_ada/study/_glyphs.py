@@ -4,7 +4,7 @@ import numpy as np
 
 from optax_ada.sweeps import whole_number
 
-# The paper prints only the 0. The other nine are ours, model-drawn in the same style.
+# The paper prints only the 0. A language model drew the other nine in the same style.
 _FONT = """
 #### ..#. #### #### #..# #### #### #### #### ####
 #..# .##. ...# ...# #..# #... #... ...# #..# #..#
@@ -21,7 +21,8 @@ _FLIPPED_PIXELS = (2, 8, 20, 10)
 def digits(digit: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Inputs (8, 28) and targets (8, 1): three non-digits, the digit, and four distortions of it.
 
-    Digit 0 is the paper's. The others are model-drawn, and distorted at the same four pixels.
+    Digit 0 is the paper's. The others are model-drawn: a language model drew them in its style.
+    All are distorted at the same four pixels.
 
     Example:
         >>> from optax_ada import study
