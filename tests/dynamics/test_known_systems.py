@@ -1,5 +1,7 @@
 """Systems whose regimes and exponents are known exactly."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,17 +11,13 @@ import xarray as xr
 
 import optax_ada
 from optax_ada import dynamics, study, sweeps
+from tests.dynamics import support
 from tests.sweeps.support import counted_compiles, logistic
 
 both_precisions = pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 LOGISTIC = logistic()
 LONG = {"steps": 22_000, "transient": 20_000, "progress": False}
-
-
-def diagnose(system, grid, steps=4000, transient=2000, **arguments):
-    return dynamics.diagnose(
-        system, grid, steps=steps, transient=transient, progress=False, **arguments
-    )
+diagnose = functools.partial(support.diagnose, steps=4000, transient=2000)
 
 
 @both_precisions
@@ -102,6 +100,39 @@ def test_amsgrad_is_stable_below_38():
             progress=False,
         )
     assert found["value"].item() * 4 / 1e100 == pytest.approx(38, rel=1e-3)
+
+
+def test_float32_rounding_is_not_a_doubling():
+    report = diagnose(LOGISTIC, {"r": np.linspace(3.43, 3.448, 50)})
+    assert set(report["period"].values) == {2}
+
+
+def test_boundaries_stop_where_float32_does():
+    found = dynamics.boundaries(
+        LOGISTIC, {"r": [2.0, 2.5]}, steps=64, transient=32, rtol=1e-12,
+        label=lambda report: report["r"] > 2.2, progress=False,
+    )  # fmt: skip
+    assert 0 < (found["upper"] - found["lower"]).item() < 3 * np.spacing(np.float32(2.2))
+
+
+@both_precisions
+def test_adadelta_held_on_a_repelling_point_is_past_the_boundary(x64):
+    span = {"steps": 9000, "transient": 8000, "progress": False}
+    system = study.neuron("adadelta")
+    with jax.enable_x64(x64):
+        held = diagnose(system, {"learning_rate": [44.28]}, steps=9000, transient=8000)
+        found = dynamics.boundaries(system, {"learning_rate": [40, 55]}, rtol=1e-4, **span)
+    assert "only rounding" in held["reason"].item()
+    assert (found["below"].item(), found["above"].item()) == ("settled", "periodic 2")
+    assert found["value"].item() == pytest.approx(44.217, rel=1e-4)
+
+
+@both_precisions
+def test_a_slow_schedule_hides_no_cycle(x64):
+    system = study.neuron(functools.partial(optax_ada.amsgrad, b1=lambda t: 0.9 / (t + 1)))
+    with jax.enable_x64(x64):
+        report = diagnose(system, {"learning_rate": [1.0]}, steps=9000, transient=8000)
+    assert support.verdicts(report) == [("periodic", 2)]
 
 
 @both_precisions

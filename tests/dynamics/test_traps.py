@@ -9,6 +9,7 @@ import pytest
 import optax_ada
 from optax_ada import dynamics, study, sweeps
 from tests import digits
+from tests.dynamics.support import diagnose, verdicts
 from tests.sweeps.support import logistic
 
 
@@ -18,16 +19,8 @@ def _precision(request):
         yield
 
 
-def diagnose(system, grid, steps=2000, transient=1000, **arguments):
-    return dynamics.diagnose(
-        system, grid, steps=steps, transient=transient, progress=False, **arguments
-    )
 
 
-def verdicts(report):
-    return list(
-        zip(report["regime"].values.tolist(), report["period"].values.tolist(), strict=True)
-    )
 
 
 def test_a_neutral_direction_holds_the_exponent_at_zero():
