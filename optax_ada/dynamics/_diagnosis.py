@@ -96,8 +96,8 @@ def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
     levels = {name: _last_quarter(values) for name, values in runs.observables.items()}
     if fit := next((name for name in FIT_OBSERVABLES if name in levels), None):
         first = _last_quarter(first_fits)
-        results["fit"] = (first - levels[fit].real) / abs(first)
-    if taken := sorted(levels.keys() & {*results, "reason"}):
+        results["fit"] = (first - levels[fit]) / abs(first)
+    if taken := sorted(levels.keys() & {*results, "reason", "diverged_at"}):
         raise ValueError(
             f"diagnose reports {taken[0]!r} itself, so the step's observable needs another name."
         )

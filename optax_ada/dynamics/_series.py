@@ -49,8 +49,7 @@ def block_means(rows: np.ndarray, blocks: int) -> np.ndarray:
     """Means, in double precision, of equal stretches at the end of the last axis."""
     length = rows.shape[-1] // blocks
     kept = rows[..., rows.shape[-1] - blocks * length :]
-    wide = complex if np.iscomplexobj(rows) else float
-    return kept.reshape(*rows.shape[:-1], blocks, length).mean(-1, dtype=wide)
+    return kept.reshape(*rows.shape[:-1], blocks, length).mean(-1, dtype=float)
 
 
 def rounding_step(dtype: np.dtype) -> float:

@@ -19,7 +19,9 @@ def test_training_through_stop_gradient_is_the_map_that_it_computes():
     def loss(w):
         return 0.5 * (w - jax.lax.stop_gradient(3.9 * w * (1 - w))) ** 2
 
-    report = dynamics.diagnose(sweeps.training(loss, 0.3, optax.sgd), {"learning_rate": [0.99]}, **SPAN)
+    report = dynamics.diagnose(
+        sweeps.training(loss, 0.3, optax.sgd), {"learning_rate": [0.99]}, **SPAN
+    )
     x, logs = 0.3, []
     for _ in range(50_000):
         logs.append(np.log(abs(0.01 + 0.99 * 3.9 * (1 - 2 * x))))
@@ -35,7 +37,9 @@ def test_a_custom_vjp_inside_a_scan():
     def loss(w):
         return jax.lax.scan(lambda x, _: (same(x) / 2, None), w, length=2)[0] ** 2
 
-    found = dynamics.lyapunov(sweeps.training(loss, 1.0, optax.sgd), {"learning_rate": [0.01]}, **SPAN)
+    found = dynamics.lyapunov(
+        sweeps.training(loss, 1.0, optax.sgd), {"learning_rate": [0.01]}, **SPAN
+    )
     assert found["lyapunov"].item() == pytest.approx(np.log(1 - 0.01 / 8), rel=1e-3)
 
 
@@ -92,15 +96,17 @@ def test_a_direction_that_the_step_erases_leaves_the_others_alone():
     assert found["kaplan_yorke"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_amsgrads_spectrum_shows_what_its_second_moment_hides(x64):
     system, span = study.neuron("amsgrad"), {"steps": 12_000, "transient": 8000, "progress": False}
     grid = {"learning_rate": [0.2, *np.linspace(3.2, 3.4, 7)]}
     with jax.enable_x64(x64):
         exponents = dynamics.lyapunov_spectrum(system, grid, **span)["exponents"].values
         top = dynamics.lyapunov(system, grid, **span)["lyapunov"].values
-    # The fixed point's multiplier is 1 - 2 * rate / 0.3736, where it reaches -1.
-    for exact in (0, np.log(0.999), np.log(abs(1 - 0.4 / 0.3736))):
+        end = sweeps.final_state(system, {"learning_rate": 0.2}, steps=12_000)
+        curvature = jax.hessian(lambda w: (jax.nn.sigmoid(w) - 1) ** 2 + 0.005 * w**2)(end.params)
+        multiplier = float(1 - 0.2 * curvature / optax.tree.get(end.opt_state, "nu_max") ** 0.5)
+    for exact in (0, np.log(0.999), np.log(abs(multiplier))):
         assert abs(exponents[0] - exact).min() < 2e-4 + 0.01 * abs(exact)
     assert np.median(exponents[1:, 0]) == pytest.approx(np.median(top[1:]), abs=0.02)
 
@@ -123,4 +129,6 @@ def test_16_bit_weights_with_batches(dtype):
     report = diagnose(system, {"learning_rate": [0.1]}).squeeze()
     assert report["regime"] == "noisy"
     assert report["lyapunov"] < 0.01
-    assert report["fit"] == pytest.approx(1 - data.var(0).mean() / ((2 - data) ** 2).mean(), abs=0.02)
+    assert report["fit"] == pytest.approx(
+        1 - data.var(0).mean() / ((2 - data) ** 2).mean(), abs=0.02
+    )

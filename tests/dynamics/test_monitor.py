@@ -48,11 +48,14 @@ def test_the_logistic_map_is_named_but_never_chaotic_or_noisy(with_params):
     assert set(regimes(run, [3.6, 3.7, 3.8, 3.9, 3.99])) == {("oscillating", 0)}
 
 
+@pytest.mark.slow
 def test_a_sampled_network_gets_the_regimes_of_diagnose():
     loss, params, data = network((6, 40, 40, 1), rows=24)
     rates = [1e-3, 0.25, 5.0]
     found = regimes(
-        lambda rate: train(lambda w, t: jax.grad(loss)(w, data), params, monitored(optax.sgd(rate)), 400),
+        lambda rate: train(
+            lambda w, t: jax.grad(loss)(w, data), params, monitored(optax.sgd(rate)), 400
+        ),
         rates,
     )
     system = sweeps.training(loss, params, optax.sgd, data=data)
@@ -70,7 +73,9 @@ def test_random_gradients_are_noisy_and_the_run_is_unchanged(size, dtype):
     start, tx = jnp.ones(size, dtype), optax_ada.amsgrad(0.1)
     weights, state = train(gradient, start, monitored(tx))
     assert dynamics.regime(state).regime == "noisy"
-    np.testing.assert_allclose(*map(np.float32, (weights, train(gradient, start, tx)[0])), atol=1e-5)
+    np.testing.assert_allclose(
+        *map(np.float32, (weights, train(gradient, start, tx)[0])), atol=1e-5
+    )
 
 
 def test_updates_that_bfloat16_rounds_away_are_no_motion():

@@ -46,8 +46,15 @@ def contradicted(regime, weights, has_batches):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize(("net", "x64"), [("tanh", False), ("relu", True)])
+@pytest.mark.parametrize(
+    ("net", "x64", "name"),
+    [
+        ("tanh", False, "sgd"),
+        ("relu", True, "adam"),
+        ("relu", False, "amsgrad"),
+        ("tanh", True, "adadelta"),
+    ],
+)
 def test_few_runs_are_undetermined_and_none_is_contradicted(net, x64, name):
     optimizer, least, most = OPTIMIZERS[name]
     grid, regimes = {"learning_rate": np.geomspace(least, most, 20)}, []

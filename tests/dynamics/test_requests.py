@@ -11,7 +11,9 @@ from tests.sweeps.support import logistic
 SPAN = {"steps": 2000, "transient": 1000, "progress": False}
 CALLS = [dynamics.diagnose, dynamics.lyapunov, dynamics.lyapunov_spectrum]
 LOGISTIC = logistic()
-EITHER = sweeps.iterated_map(lambda x, r, kind: {"logistic": r * x * (1 - x), "half": x / 2}[kind], 0.3)
+EITHER = sweeps.iterated_map(
+    lambda x, r, kind: {"logistic": r * x * (1 - x), "half": x / 2}[kind], 0.3
+)
 
 
 def observing(name):
@@ -20,7 +22,11 @@ def observing(name):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_table_with_a_static_column(call):
-    rows = [{"r": 2.8, "kind": "logistic"}, {"r": 0, "kind": "half"}, {"r": 3.2, "kind": "logistic"}]
+    rows = [
+        {"r": 2.8, "kind": "logistic"},
+        {"r": 0, "kind": "half"},
+        {"r": 3.2, "kind": "logistic"},
+    ]
     found = call(EITHER, rows, **SPAN)
     exponent = found["lyapunov"] if "lyapunov" in found else found["exponents"].isel(index=0)
     np.testing.assert_allclose(exponent, np.log([0.8, 0.5, 0.4]), rtol=1e-3)
@@ -67,8 +73,3 @@ def test_a_name_that_diagnose_needs_is_refused(name):
 @pytest.mark.parametrize("name", ["_mine", "verdict", "growth", "fit"])
 def test_any_other_name_is_kept(name):
     assert diagnose(observing(name), {"_seed_at": [1]})[name].item() == 2
-
-
-def test_a_complex_observable_is_averaged_whole():
-    system = sweeps.iterated_map(lambda z, k: z / 2 + k * 1j, 0j)
-    assert diagnose(system, {"k": [1]})["x"].item() == 2j

@@ -19,10 +19,6 @@ def _precision(request):
         yield
 
 
-
-
-
-
 def test_a_neutral_direction_holds_the_exponent_at_zero():
     system = sweeps.iterated_map(lambda x, r: [r * x[0] * (1 - x[0]), x[1]], [0.3, 1])
     report = diagnose(system, {"r": [2.5, 3.2, 3.9]})

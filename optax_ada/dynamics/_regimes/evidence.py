@@ -91,7 +91,9 @@ def gather(steps: Steps) -> Evidence:
     unexplained = stretching.neutral & (cycle.period == 0) & ~noisy
     riding_period = np.zeros_like(cycle.period)
     riding_period[unexplained] = cycles.riding(path.moves[:, unexplained], rounding[unexplained])
-    has_lines = unexplained & (spread < 1.1) & (path.broadband < 0.05) & (path.turns > 4)
+    # Chaos in narrow bands has strong lines too. With no tangent, only its floor gives it away.
+    floor = 1e-4 if steps.growth is None else 0.05
+    has_lines = unexplained & (spread < 1.1) & (path.broadband < floor) & (path.turns > 4)
     has_lines[has_lines] = ~cycles.nearly_periodic(path.moves[:, has_lines])
     last_quarter = steps.moves[:, -(steps.moves.shape[1] // 4) :].cumsum(1, dtype=float)
     return Evidence(
