@@ -89,7 +89,7 @@ class MotionProbe:
         )
         carried, real = _with_first_fit(carried, seen), carried.first_norm.dtype
         before, after = run.position(state), run.position(new)
-        move = [_widened(end) - _widened(start) for end, start in zip(after, before, strict=True)]
+        move = list(map(_change, before, after))
         first_fit = carried.first_fit
         if carried.first_position and seen.keys() & FIT_OBSERVABLES:
             first = _moved_to(run, state, carried.first_position)
@@ -106,8 +106,18 @@ class MotionProbe:
         return new, seen, carried._replace(perturbation=perturbation), record
 
 
-def _widened(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+def _change(start: jax.Array, end: jax.Array) -> jax.Array:
+    """`end - start`, of the values as they are stored.
+
+    XLA would use `end` as it was before rounding, and so a run at rest would seem to drift.
+    """
+    if jnp.finfo(end.dtype).bits < 32:
+        bits = jnp.finfo(end.dtype).nmant
+        start, end = (
+            jax.lax.reduce_precision(x.astype(jnp.float32), 8, bits) for x in (start, end)
+        )
+    # The select keeps the subtraction out of a fused multiply-add.
+    return jnp.where(end == start, start, end) - start
 
 
 def _norm(position: list[jax.Array]) -> jax.Array:

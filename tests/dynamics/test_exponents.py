@@ -96,7 +96,8 @@ def test_a_direction_that_the_step_erases_leaves_the_others_alone():
     assert found["kaplan_yorke"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [False, True])
 def test_amsgrads_spectrum_shows_what_its_second_moment_hides(x64):
     system, span = study.neuron("amsgrad"), {"steps": 12_000, "transient": 8000, "progress": False}
     grid = {"learning_rate": [0.2, *np.linspace(3.2, 3.4, 7)]}

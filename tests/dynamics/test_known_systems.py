@@ -107,6 +107,17 @@ def test_float32_rounding_is_not_a_doubling():
     assert set(report["period"].values) == {2}
 
 
+def test_float32_rounding_is_not_motion():
+    rates = np.linspace(2.5, 2.99, 50)
+    # One run at a time is compiled with other fused operations than many are.
+    for grid in (rates, [2.588283], [2.7]):
+        assert set(diagnose(LOGISTIC, {"r": grid})["regime"].values) == {"settled"}
+
+
+def test_a_run_that_still_swings_has_not_settled():
+    assert diagnose(LOGISTIC, {"r": [2.999]}, steps=2000, transient=1000)["regime"] == "oscillating"
+
+
 def test_boundaries_stop_where_float32_does():
     found = dynamics.boundaries(
         LOGISTIC, {"r": [2.0, 2.5]}, steps=64, transient=32, rtol=1e-12,

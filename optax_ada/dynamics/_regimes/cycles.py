@@ -67,7 +67,11 @@ def _within(
             first, final = _splits(orbit[:, rows], length, divisor)
             shortest[rows[final < doubt[rows]]] = divisor
             fading[rows] |= final < 0.999 * first - 8 * eps * scale[rows]
-    sure = contracting & (cycles_left < _MAGNIFICATION)
+    # A contracting orbit will end on the shorter cycle. But it has not settled while it swings.
+    swings = (shortest == 1) & (
+        np.ptp(orbit[..., -2:], axis=2).max(0) > _CONTRACTING_TOLERANCE * scale
+    )
+    sure = contracting & (cycles_left < _MAGNIFICATION) & ~swings
     return Cycle(shortest, ((shortest != period) | fading) & ~sure)
 
 
