@@ -15,6 +15,7 @@ from optax_ada._optimizers import (
     from_torch,
     scale_by_adadelta,
     scale_by_amsgrad,
+    unpacked,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "from_torch",
     "scale_by_adadelta",
     "scale_by_amsgrad",
+    "unpacked",
 ]

@@ -4,8 +4,8 @@ from optax_ada._optimizers import hyperparameters
 from optax_ada._optimizers.adadelta import ScaleByAdaDeltaState, adadelta, scale_by_adadelta
 from optax_ada._optimizers.amsgrad import ScaleByAmsgradState, amsgrad, scale_by_amsgrad
 from optax_ada._optimizers.compensation import CompensatedState, compensated
-from optax_ada._optimizers.from_optax import from_optax
-from optax_ada._optimizers.from_torch import from_torch
+from optax_ada._optimizers.porting import from_optax, from_torch
+from optax_ada._optimizers.storage import unpacked
 
 __all__ = [
     "CompensatedState",
@@ -19,4 +19,5 @@ __all__ = [
     "hyperparameters",
     "scale_by_adadelta",
     "scale_by_amsgrad",
+    "unpacked",
 ]

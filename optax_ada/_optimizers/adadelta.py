@@ -2,25 +2,32 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
-from jax.typing import DTypeLike
 
 from optax_ada._optimizers import hyperparameters, transformation
-from optax_ada._optimizers.hyperparameters import Scalar, ScalarOrSchedule
+from optax_ada._optimizers.hyperparameters import Checked, Mask, Scalar, ScalarOrSchedule
+from optax_ada._optimizers.packing import AdaDeltaWords, zero_words
 from optax_ada._optimizers.precision import (
     Decay,
     clip_to_squarable,
     expose_infinite,
-    moment_like,
     squared_modulus,
 )
 from optax_ada._optimizers.rounding import store
+from optax_ada._optimizers.storage import (
+    Arrays,
+    CheckedStateDType,
+    OneArrayEach,
+    StateDType,
+    Storage,
+    zero_moments,
+)
 
 _LEAST_RHO = 1e-14
 _EPS_RANGE = hyperparameters.Range(
@@ -48,8 +55,23 @@ class ScaleByAdaDeltaState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
 
 
+class PackedAdaDeltaState(NamedTuple):
+    """State with `state_dtype="packed"`: one uint32 a weight. `optax_ada.unpacked` reads it."""
+
+    words: optax.Updates
+    count: jax.Array  # type: ignore[assignment]
+
+    @classmethod
+    def packed(cls, state: ScaleByAdaDeltaState) -> Self:
+        return cls(AdaDeltaWords().words((state.e_g, state.e_x), state.count), state.count)
+
+    def unpacked(self) -> ScaleByAdaDeltaState:
+        e_g, e_x = (AdaDeltaWords().moment(self.words, index) for index in range(2))
+        return ScaleByAdaDeltaState(e_g, e_x, self.count)
+
+
 def scale_by_adadelta(
-    rho: ScalarOrSchedule = 0.95, eps: Scalar = 1e-6, *, state_dtype: DTypeLike | None = None
+    rho: ScalarOrSchedule = 0.95, eps: Scalar = 1e-6, *, state_dtype: StateDType = None
 ) -> optax.GradientTransformationExtraArgs:
     """The AdaDelta direction `u`, for `optax.chain`. See `adadelta` for formula and arguments.
 
@@ -68,10 +90,10 @@ def adadelta(
     rho: ScalarOrSchedule = 0.95,
     eps: Scalar = 1e-6,
     *,
-    weight_decay: Scalar = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
     decoupled_weight_decay: bool = False,
-    weight_decay_mask: Any = None,
-    state_dtype: DTypeLike | None = None,
+    weight_decay_mask: Mask = None,
+    state_dtype: StateDType = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaDelta: scales each gradient by the ratio of recent step sizes to recent gradient sizes.
 
@@ -86,12 +108,12 @@ def adadelta(
         learning_rate: A number >= 0, or a schedule.
         rho: Decay of both averages, in [0, 1), or a schedule.
         eps: Added under both roots, > 0. It sets the size of the first steps.
-        weight_decay: Adds `weight_decay * params` to the gradient.
+        weight_decay: Adds `weight_decay * params` to the gradient. A number or a schedule.
         decoupled_weight_decay: Adds it to `u` instead, as AdamW does.
         weight_decay_mask: Which leaves decay: a tree of booleans (or a prefix of the tree), or a
             function of the parameters that returns one.
-        state_dtype: `jnp.bfloat16` halves the moments. By default they have the parameter's type,
-            and at least float32.
+        state_dtype: `"packed"` keeps all moments in 4 bytes a weight, and `jnp.bfloat16` each in
+            2. By default they have the weight's type, and at least float32.
 
     Example:
         >>> import optax_ada
@@ -112,60 +134,73 @@ def adadelta(
     )
 
 
-def _rule_and_settings(
-    rho: ScalarOrSchedule, eps: Scalar, state_dtype: DTypeLike | None
-) -> tuple[transformation.Rule, transformation.Settings]:
-    rho_at = hyperparameters.schedule("rho", rho, hyperparameters.DECAY)
-    eps = hyperparameters.scalar("eps", eps, _EPS_RANGE)
-
-    def settings(count: jax.Array) -> _Shared:
-        rho = rho_at(count)
-        # At rho = 0 the new e_x would forget the old one, from which the direction is recovered.
-        floored = max(rho, _LEAST_RHO) if isinstance(rho, float) else jnp.maximum(rho, _LEAST_RHO)
-        return _Shared(Decay.of(rho), Decay.of(floored), floored, eps)
-
-    return _AdaDelta(hyperparameters.moment_dtype(state_dtype)), settings
-
-
-class _Shared(NamedTuple):
+class _Settings(NamedTuple):
     e_g_decay: Decay
     e_x_decay: Decay
-    rho: Any
-    eps: Any
-    rho_eps: Any = None
+    rho: Checked
+    eps: Checked
+    rho_eps: Checked = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
 class _AdaDelta:
-    state_dtype: np.dtype | None
-    moments = ("e_g", "e_x")
+    state_dtype: CheckedStateDType
 
-    def init(self, params: optax.Params) -> ScaleByAdaDeltaState:
-        e_g, e_x = (
-            jax.tree.map(lambda p: moment_like(p, self.state_dtype, squared=True), params)
-            for _ in self.moments
-        )
-        return ScaleByAdaDeltaState(e_g, e_x, jnp.zeros((), jnp.int32))
+    def init(self, params: optax.Params) -> ScaleByAdaDeltaState | PackedAdaDeltaState:
+        count = jnp.zeros((), jnp.int32)
+        if isinstance(self.state_dtype, str):
+            return PackedAdaDeltaState(zero_words(params), count)
+        e_g, e_x = (zero_moments(params, self.state_dtype, squared=True) for _ in range(2))
+        return ScaleByAdaDeltaState(e_g, e_x, count)
 
-    def advance(self, state: ScaleByAdaDeltaState, settings: _Shared) -> tuple[Any, _Shared, float]:
-        tiny = jnp.finfo(settings.eps).tiny
-        eps = jnp.maximum(settings.eps, 2 * tiny / settings.rho)
+    def storage(self, state: object) -> Storage | None:
+        if isinstance(state, PackedAdaDeltaState) and isinstance(self.state_dtype, str):
+            return AdaDeltaWords()
+        return OneArrayEach(("e_g", "e_x")) if isinstance(state, ScaleByAdaDeltaState) else None
+
+    def advance(
+        self, state: optax.OptState, settings: _Settings
+    ) -> tuple[optax.OptState, _Settings, Checked]:
+        # The direction divides by rho * eps, which must not underflow.
+        eps = jnp.maximum(settings.eps, 2 * jnp.finfo(settings.eps).tiny / settings.rho)
         return state, settings._replace(eps=eps, rho_eps=settings.rho * eps), 1.0
 
-    def step(
-        self, grad: jax.Array, moments: tuple[jax.Array, ...], shared: _Shared, count: jax.Array
-    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def accumulate(
+        self, grad: jax.Array, moments: Arrays, settings: _Settings, count: jax.Array
+    ) -> Arrays:
         e_g, e_x = moments
-        real = shared.eps.dtype
+        squared = squared_modulus(clip_to_squarable(grad, e_g.dtype))
+        real = squared.dtype
+        e_g = store(settings.e_g_decay.average(e_g, squared), e_g.dtype, count, 0)
+        squared_step = (
+            squared / (e_g.astype(real) + settings.eps) * (e_x.astype(real) + settings.eps)
+        )
+        return e_g, store(settings.e_x_decay.average(e_x, squared_step), e_x.dtype, count, 1)
+
+    def direction(self, grad: jax.Array, moments: Arrays, settings: _Settings) -> jax.Array:
+        # The published direction, solved for in terms of the new moments. Reading the old e_x, or
+        # sharing u with `accumulate`, makes XLA's CPU back end allocate full-size temporaries.
+        e_g, e_x = moments
         clipped = clip_to_squarable(grad, e_g.dtype)
         squared = squared_modulus(clipped)
-        e_g = store(shared.e_g_decay.average(e_g, squared), e_g.dtype, count, 0)
-        gradient_scale = e_g.astype(real) + shared.eps
-        squared_step = squared / gradient_scale * (e_x.astype(real) + shared.eps)
-        e_x = store(shared.e_x_decay.average(e_x, squared_step), e_x.dtype, count, 1)
-        # The published direction, solved for in terms of the new state. Reading the old e_x, or
-        # sharing u with the lines above, makes XLA's CPU back end allocate full-size temporaries.
-        above = e_x.astype(real) + shared.rho_eps
-        below = shared.rho * gradient_scale + shared.e_x_decay.gain * squared
+        real = squared.dtype
+        above = e_x.astype(real) + settings.rho_eps
+        below = settings.rho * (e_g.astype(real) + settings.eps) + settings.e_x_decay.gain * squared
         ratio = jnp.sqrt(above) * lax.rsqrt(below)
-        return expose_infinite(clipped, grad) * ratio.astype(grad.dtype), (e_g, e_x)
+        return expose_infinite(clipped, grad) * ratio.astype(grad.dtype)
+
+
+def _rule_and_settings(
+    rho: ScalarOrSchedule, eps: Scalar, state_dtype: StateDType
+) -> tuple[transformation.Rule[_Settings], Callable[[jax.Array], _Settings]]:
+    dtype = hyperparameters.state_dtype(state_dtype)
+    rho_at = hyperparameters.schedule("rho", rho, hyperparameters.decay_range(dtype, 0.9999))
+    checked_eps = hyperparameters.scalar("eps", eps, _EPS_RANGE)
+
+    def settings_at(count: jax.Array) -> _Settings:
+        rho = rho_at(count)
+        # At rho = 0 the new e_x would forget the old one, from which the direction is recovered.
+        floored = max(rho, _LEAST_RHO) if isinstance(rho, float) else jnp.maximum(rho, _LEAST_RHO)
+        return _Settings(Decay.of(rho), Decay.of(floored), floored, checked_eps)
+
+    return _AdaDelta(dtype), settings_at

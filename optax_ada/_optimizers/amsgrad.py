@@ -1,27 +1,35 @@
 """AMSGrad, in the four conventions that are in use."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Self, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import DTypeLike
 
 from optax_ada._optimizers import hyperparameters, transformation
-from optax_ada._optimizers.hyperparameters import Scalar, ScalarOrSchedule
+from optax_ada._optimizers.hyperparameters import Checked, Mask, Scalar, ScalarOrSchedule
+from optax_ada._optimizers.packing import AmsgradWords, zero_words
 from optax_ada._optimizers.precision import (
     Decay,
     clip_to_squarable,
     expose_infinite,
     larger,
-    moment_like,
     squared_modulus,
     widest_real,
 )
 from optax_ada._optimizers.rounding import store, written_first
-from optax_ada._optimizers.trees import check_both_real_or_complex
+from optax_ada._optimizers.storage import (
+    Arrays,
+    CheckedStateDType,
+    OneArrayEach,
+    StateDType,
+    Storage,
+    zero_moments,
+)
+from optax_ada._optimizers.trees import check_both_real_or_complex, is_placeholder
 
 Convention = Literal["paper", "torch", "keras", "optax"]
 MaxScope = Literal["element", "leaf"]
@@ -35,8 +43,8 @@ class ScaleByAmsgradState(NamedTuple):
         mu: Moving average of the gradients.
         nu: Moving average of the squared gradients.
         nu_max: Running maximum of `nu`; in the "optax" convention, of its corrected value.
-        mean_log_b1: The mean of `log(b1)` over the updates done. It gives the product of a
-            scheduled decay, and unlike the product gathers no rounding from a constant one.
+        mean_log_b1: The mean of `log(b1)` over the updates done. Bias correction needs the
+            product of the decays, which in float32 would drift by a rounding error a step.
         mean_log_b2: The same for `b2`.
 
     Example:
@@ -53,6 +61,33 @@ class ScaleByAmsgradState(NamedTuple):
     mean_log_b2: jax.Array
 
 
+class PackedAmsgradState(NamedTuple):
+    """State with `state_dtype="packed"`: one uint32 a weight. `optax_ada.unpacked` reads it.
+
+    The words hold `nu / nu_unit`. The unit is 1, or in the "optax" convention the bias correction:
+    its maximum starts at 1,000 times `nu`, which the word's 10 bits could not resolve.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    words: optax.Updates
+    nu_unit: jax.Array
+    mean_log_b1: jax.Array
+    mean_log_b2: jax.Array
+
+    @classmethod
+    def packed(cls, state: ScaleByAmsgradState, nu_unit: float = 1.0) -> Self:
+        nu = jax.tree.map(lambda x: x if x.dtype == jnp.bool_ else x / nu_unit, state.nu)
+        # The word has no room for a nu above its maximum.
+        moments = state.mu, jax.tree.map(jnp.minimum, nu, state.nu_max), state.nu_max
+        words = AmsgradWords().words(moments, state.count)
+        return cls(state.count, words, jnp.float32(nu_unit), state.mean_log_b1, state.mean_log_b2)
+
+    def unpacked(self) -> ScaleByAmsgradState:
+        mu, nu, nu_max = (AmsgradWords().moment(self.words, index) for index in range(3))
+        nu = jax.tree.map(lambda x: x if x.dtype == jnp.bool_ else x * self.nu_unit, nu)
+        return ScaleByAmsgradState(self.count, mu, nu, nu_max, self.mean_log_b1, self.mean_log_b2)
+
+
 def scale_by_amsgrad(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.999,
@@ -61,7 +96,7 @@ def scale_by_amsgrad(
     eps_root: Scalar = 0.0,
     convention: Convention = "paper",
     max_scope: MaxScope = "element",
-    state_dtype: DTypeLike | None = None,
+    state_dtype: StateDType = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The AMSGrad direction `u`, for `optax.chain`. See `amsgrad` for formulas and arguments.
 
@@ -86,10 +121,10 @@ def amsgrad(
     eps_root: Scalar = 0.0,
     convention: Convention = "paper",
     max_scope: MaxScope = "element",
-    weight_decay: Scalar = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
     decoupled_weight_decay: bool = False,
-    weight_decay_mask: Any = None,
-    state_dtype: DTypeLike | None = None,
+    weight_decay_mask: Mask = None,
+    state_dtype: StateDType = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AMSGrad: Adam, dividing by the largest second moment so far.
 
@@ -113,12 +148,12 @@ def amsgrad(
         eps_root: Added under the root, >= 0.
         convention: Picks the formula, and changes no other default.
         max_scope: "leaf" keeps one running maximum for each array.
-        weight_decay: Adds `weight_decay * params` to the gradient.
+        weight_decay: Adds `weight_decay * params` to the gradient. A number or a schedule.
         decoupled_weight_decay: Adds it to `u` instead, as AdamW does.
         weight_decay_mask: Which leaves decay: a tree of booleans (or a prefix of the tree), or a
             function of the parameters that returns one.
-        state_dtype: `jnp.bfloat16` halves the moments. By default they have the parameter's type,
-            and at least float32.
+        state_dtype: `"packed"` keeps all moments in 4 bytes a weight, and `jnp.bfloat16` each in
+            2. By default they have the weight's type, and at least float32.
 
     Example:
         >>> import optax_ada
@@ -143,34 +178,14 @@ def amsgrad(
     )
 
 
-def _rule_and_settings(
-    b1: ScalarOrSchedule,
-    b2: ScalarOrSchedule,
-    eps: Scalar,
-    eps_root: Scalar,
-    convention: Convention,
-    max_scope: MaxScope,
-    state_dtype: DTypeLike | None,
-) -> tuple[transformation.Rule, transformation.Settings]:
-    b1_at = hyperparameters.schedule("b1", b1, hyperparameters.DECAY)
-    b2_at = hyperparameters.schedule("b2", b2, hyperparameters.DECAY)
-    eps = hyperparameters.scalar("eps", eps, hyperparameters.NON_NEGATIVE)
-    eps_root = hyperparameters.scalar("eps_root", eps_root, hyperparameters.NON_NEGATIVE)
-    hyperparameters.choice("convention", convention, get_args(Convention))
-    hyperparameters.choice("max_scope", max_scope, get_args(MaxScope))
-    rule = _Amsgrad(convention, max_scope, hyperparameters.moment_dtype(state_dtype))
-    root = None if hyperparameters.is_zero(eps_root) else eps_root
-    return rule, lambda count: _Shared(Decay.of(b1_at(count)), Decay.of(b2_at(count)), eps, root)
-
-
-class _Shared(NamedTuple):
+class _Settings(NamedTuple):
     """Every convention is `u = gain * m / (sqrt(V + eps_root) + eps)`, with its own scalars."""
 
     b1: Decay
     b2: Decay
-    eps: Any
-    eps_root: Any
-    nu_gain: Any = None
+    eps: Checked
+    eps_root: Checked | None
+    nu_gain: jax.Array | None = None
 
 
 def log_decay(gain: jax.Array) -> jax.Array:
@@ -180,9 +195,9 @@ def log_decay(gain: jax.Array) -> jax.Array:
 
 def _correction(mean_log: jax.Array, decay: Decay, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The new mean log decay, and 1 minus the product of the decays."""
-    dtype = decay.gain.dtype
-    steps, mean = count.astype(dtype), mean_log.astype(dtype)
-    mean += (log_decay(decay.gain) - mean) / steps
+    gain = jnp.asarray(decay.gain)
+    steps, mean = count.astype(gain.dtype), mean_log.astype(gain.dtype)
+    mean += (log_decay(gain) - mean) / steps
     return mean.astype(mean_log.dtype), -jnp.expm1(steps * mean)
 
 
@@ -190,22 +205,33 @@ def _correction(mean_log: jax.Array, decay: Decay, count: jax.Array) -> tuple[ja
 class _Amsgrad:
     convention: Convention
     max_scope: MaxScope
-    state_dtype: np.dtype | None
-    moments = ("mu", "nu", "nu_max")
+    state_dtype: CheckedStateDType
 
-    def init(self, params: optax.Params) -> ScaleByAmsgradState:
-        def zeros(squared: bool) -> Any:
-            return jax.tree.map(lambda p: moment_like(p, self.state_dtype, squared=squared), params)
-
-        nu = zeros(True)
-        if self.max_scope == "leaf":
-            nu_max = jax.tree.map(lambda moment: jnp.max(moment, initial=0), nu)
+    def init(self, params: optax.Params) -> ScaleByAmsgradState | PackedAmsgradState:
+        count, dtype = jnp.zeros((), jnp.int32), self.state_dtype
+        if isinstance(dtype, str):
+            scalars = (jnp.full((), value, jnp.float32) for value in (1, 0, 0))
+            return PackedAmsgradState(count, zero_words(params), *scalars)
+        mu, nu = (zero_moments(params, dtype, squared=squared) for squared in (False, True))
+        if self.max_scope == "element":
+            nu_max = zero_moments(params, dtype, squared=True)
+        elif is_placeholder(params):
+            # A leaf tells optax.tree_map_params that these scalars are not shaped like weights.
+            nu_max = jnp.zeros(())
         else:
-            nu_max = zeros(True)
+            nu_max = jax.tree.map(lambda moment: jnp.max(moment, initial=0), nu)
         mean_logs = (jnp.zeros((), widest_real(nu)) for _ in range(2))
-        return ScaleByAmsgradState(jnp.zeros((), jnp.int32), zeros(False), nu, nu_max, *mean_logs)
+        return ScaleByAmsgradState(count, mu, nu, nu_max, *mean_logs)
 
-    def advance(self, state: ScaleByAmsgradState, settings: _Shared) -> tuple[Any, _Shared, Any]:
+    def storage(self, state: object) -> Storage | None:
+        if isinstance(state, PackedAmsgradState) and isinstance(self.state_dtype, str):
+            return AmsgradWords()
+        plain = isinstance(state, ScaleByAmsgradState)
+        return OneArrayEach(("mu", "nu", "nu_max")) if plain else None
+
+    def advance(
+        self, state: optax.OptState, settings: _Settings
+    ) -> tuple[optax.OptState, _Settings, Checked]:
         mean_log_b1, c1 = _correction(state.mean_log_b1, settings.b1, state.count)
         mean_log_b2, c2 = _correction(state.mean_log_b2, settings.b2, state.count)
         state = state._replace(mean_log_b1=mean_log_b1, mean_log_b2=mean_log_b2)
@@ -214,6 +240,11 @@ class _Amsgrad:
             settings = settings._replace(nu_gain=jnp.minimum(state.count, 1).astype(c2.dtype))
         if self.convention == "paper":
             return state, settings, 1.0
+        if self.convention == "optax" and isinstance(state, PackedAmsgradState):
+            # The corrected moment is itself a moving average, whose gain falls from 1 to 1 - b2.
+            b2 = Decay(jnp.minimum(settings.b2.gain / c2, 1))
+            state = state._replace(nu_unit=c2.astype(state.nu_unit.dtype))
+            return state, settings._replace(b2=b2), 1 / c1
         if self.convention == "optax":
             return state, settings._replace(nu_gain=1 / c2), 1 / c1
         if self.convention == "torch":
@@ -221,22 +252,48 @@ class _Amsgrad:
             settings = settings._replace(eps=settings.eps * jnp.sqrt(c2), eps_root=eps_root)
         return state, settings, jnp.sqrt(c2) / c1
 
-    def step(
-        self, grad: jax.Array, moments: tuple[jax.Array, ...], shared: _Shared, count: jax.Array
-    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def accumulate(
+        self, grad: jax.Array, moments: Arrays, settings: _Settings, count: jax.Array
+    ) -> Arrays:
         mu, nu, nu_max = moments
         check_both_real_or_complex(grad, mu)
-        real = shared.eps.dtype
         clipped = clip_to_squarable(grad, nu.dtype)
-        mu = store(shared.b1.average(mu, expose_infinite(clipped, grad)), mu.dtype, count, 0)
-        nu = store(shared.b2.average(nu, squared_modulus(clipped)), nu.dtype, count, 1)
+        squared = squared_modulus(clipped)
+        mu = store(settings.b1.average(mu, expose_infinite(clipped, grad)), mu.dtype, count, 0)
+        nu = store(settings.b2.average(nu, squared), nu.dtype, count, 1)
         peak = jnp.max(nu, initial=0) if self.max_scope == "leaf" else nu
-        if shared.nu_gain is not None:
-            peak = (peak.astype(real) * shared.nu_gain).astype(nu_max.dtype)
-        nu_max = written_first(larger(nu_max, peak))
-        radicand = nu_max.astype(real)
-        if shared.eps_root is not None:
-            radicand += shared.eps_root
+        if settings.nu_gain is not None:
+            peak = (peak.astype(squared.dtype) * settings.nu_gain).astype(nu_max.dtype)
+        nu_max = larger(nu_max, peak)
+        return mu, nu, written_first(nu_max) if nu_max.dtype == jnp.bfloat16 else nu_max
+
+    def direction(self, grad: jax.Array, moments: Arrays, settings: _Settings) -> jax.Array:
+        mu, _, nu_max = moments
+        info = jnp.finfo(grad.dtype)
+        radicand = nu_max.astype(info.dtype)
+        if settings.eps_root is not None:
+            radicand += settings.eps_root
         # The floor keeps 0/0, an underflowed square and the root's derivative at 0 finite.
-        root = jnp.sqrt(larger(radicand, jnp.finfo(real).tiny))
-        return mu.astype(grad.dtype) / (root + shared.eps).astype(grad.dtype), (mu, nu, nu_max)
+        root = jnp.sqrt(larger(np.asarray(info.tiny), radicand))
+        return mu.astype(grad.dtype) / (root + settings.eps).astype(grad.dtype)
+
+
+def _rule_and_settings(
+    b1: ScalarOrSchedule,
+    b2: ScalarOrSchedule,
+    eps: Scalar,
+    eps_root: Scalar,
+    convention: Convention,
+    max_scope: MaxScope,
+    state_dtype: StateDType,
+) -> tuple[transformation.Rule[_Settings], Callable[[jax.Array], _Settings]]:
+    hyperparameters.choice("convention", convention, get_args(Convention))
+    hyperparameters.choice("max_scope", max_scope, get_args(MaxScope))
+    dtype = hyperparameters.state_dtype(state_dtype)
+    rule = _Amsgrad(convention, max_scope, dtype)
+    b1_at = hyperparameters.schedule("b1", b1, hyperparameters.decay_range(dtype, 0.98))
+    b2_at = hyperparameters.schedule("b2", b2, hyperparameters.decay_range(dtype, 0.9999))
+    added = hyperparameters.scalar("eps", eps, hyperparameters.NON_NEGATIVE)
+    under_root = hyperparameters.scalar("eps_root", eps_root, hyperparameters.NON_NEGATIVE)
+    epsilons = added, None if hyperparameters.is_zero(under_root) else under_root
+    return rule, lambda count: _Settings(Decay.of(b1_at(count)), Decay.of(b2_at(count)), *epsilons)

@@ -1,15 +1,16 @@
 """Keeps updates that are too small for 16-bit weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from optax_ada._optimizers import carry
 from optax_ada._optimizers.precision import is_narrow, zeros_sharded_like
-from optax_ada._optimizers.rounding import round_to_nearest
-from optax_ada._optimizers.trees import check_trainable, leaves_like
+from optax_ada._optimizers.storage import packed_parts
+from optax_ada._optimizers.trees import Leaf, check_trainable, is_placeholder, leaves_like
 
 
 class CompensatedState(NamedTuple):
@@ -17,8 +18,8 @@ class CompensatedState(NamedTuple):
 
     Attributes:
         inner_state: The wrapped transformation's state.
-        carry: What rounding has so far kept from each 16-bit weight, in float32. None for wider
-            leaves, and None as a whole if all are wider.
+        carry: What rounding has so far kept from each 16-bit weight: in float32, or beside packed
+            moments encoded as int16. None for wider leaves, and None as a whole if all are wider.
 
     Example:
         >>> import jax.numpy as jnp, optax_ada
@@ -28,7 +29,7 @@ class CompensatedState(NamedTuple):
     """
 
     inner_state: optax.OptState
-    carry: Any
+    carry: chex.ArrayTree | None
 
 
 def compensated(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -40,7 +41,7 @@ def compensated(tx: optax.GradientTransformation) -> optax.GradientTransformatio
     transformation follows them, or for another optimizer.
 
     Args:
-        tx: Any Optax transformation. `update` needs `params` to keep the carry.
+        tx: Any Optax transformation. With 16-bit weights, `update` needs `params`.
 
     Example:
         >>> import jax.numpy as jnp, optax, optax_ada
@@ -57,75 +58,95 @@ def compensated(tx: optax.GradientTransformation) -> optax.GradientTransformatio
 
     def init(params: optax.Params) -> CompensatedState:
         check_trainable(params)
-        return CompensatedState(inner.init(jax.tree.map(_widen, params)), _initial_carry(params))
+        inner_state = inner.init(jax.tree.map(_widen, params))
+        dtype = jnp.int16 if packed_parts(inner_state) else jnp.float32
+        return CompensatedState(inner_state, _initial_carry(params, dtype))
 
     def update(
-        grads: optax.Updates, state: CompensatedState, params: Any = None, **extra_args: Any
+        grads: optax.Updates,
+        state: CompensatedState,
+        params: optax.Params | None = None,
+        **extra_args: object,
     ) -> tuple[optax.Updates, CompensatedState]:
-        if state.carry is None or not jax.tree.leaves(grads):
+        require_params(grads, state, params)
+        has_narrow_weights = any(map(_has_narrow_type, jax.tree.leaves(params)))
+        if not (jax.tree.leaves(grads) and has_narrow_weights):
             updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
             return updates, CompensatedState(inner_state, state.carry)
         wide_grads, wide_params = jax.tree.map(_widen, (grads, params))
         updates, inner_state = inner.update(
             wide_grads, state.inner_state, wide_params, **extra_args
         )
-        updates, carry = _settle(updates, state.carry, grads, params)
-        return updates, CompensatedState(inner_state, carry)
+        # Under optax.lookahead the updates, like the weights, have a fast and a slow part.
+        if isinstance(updates, optax.LookaheadParams):
+            grads = optax.LookaheadParams(grads, grads)
+        # An int16 carry takes its rounding noise from the count of the packed moments.
+        count = next((part.count for part in packed_parts(inner_state)), 0)
+        updates, carries = _settle(updates, state.carry, grads, params, count)
+        return updates, CompensatedState(inner_state, carries)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _has_narrow_type(leaf: Any) -> bool:
+def require_params(
+    grads: optax.Updates, state: CompensatedState, params: optax.Params | None
+) -> None:
+    if params is None and state.carry is not None and jax.tree.leaves(grads):
+        raise ValueError(
+            "16-bit weights need params, or rounding would drop their small updates: call "
+            "update(grads, state, params)."
+        )
+
+
+def is_carried(weight: Leaf, stored: Leaf) -> bool:
+    """Whether this weight needs its carry. Raises if it does and has none."""
+    if _has_narrow_type(weight) and stored is None:
+        raise TypeError(
+            "params has a 16-bit weight, but init saw a wider type and made no carry for it, so "
+            "rounding would drop its small updates. Call init after casting the weights."
+        )
+    return _has_narrow_type(weight)
+
+
+def _has_narrow_type(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and is_narrow(leaf.dtype)
 
 
-def _widen(leaf: Any) -> Any:
+def _widen(leaf: jax.Array) -> jax.Array:
     return leaf.astype(jnp.float32) if _has_narrow_type(leaf) else leaf
 
 
-def _initial_carry(params: optax.Params) -> Any:
-    leaves = jax.tree.leaves(params)
-    if not leaves:
-        # optax.tree_map_params probes `init` with a leafless tree. Only a leaf here matches
-        # every real carry, be it None, partial or whole.
+def _initial_carry(params: optax.Params, dtype: type) -> chex.ArrayTree | None:
+    if is_placeholder(params):
+        # Only a leaf here matches every real carry, be it None, partial or whole.
         return jnp.zeros(())
-    if not any(map(_has_narrow_type, leaves)):
+    if not any(map(_has_narrow_type, jax.tree.leaves(params))):
         return None
     return jax.tree.map(
-        lambda leaf: zeros_sharded_like(leaf, jnp.float32) if _has_narrow_type(leaf) else None,
-        params,
+        lambda leaf: zeros_sharded_like(leaf, dtype) if _has_narrow_type(leaf) else None, params
     )
 
 
 @jax.jit
-def _settle(updates: Any, carries: Any, grads: Any, params: Any) -> tuple[Any, Any]:
+def _settle(
+    updates: optax.Updates,
+    carries: chex.ArrayTree,
+    grads: optax.Updates,
+    params: optax.Params,
+    count: jax.Array,
+) -> tuple[optax.Updates, chex.ArrayTree]:
     """Returns updates in the gradients' types, and the new carries."""
-    structure = jax.tree.structure(updates)
+    exact, structure = jax.tree.flatten(updates)
+    others = (leaves_like(updates, tree, "params") for tree in (carries, grads, params))
     sent, carried = [], []
-    for update, carry, grad, param in zip(
-        *(leaves_like(updates, tree, "params") for tree in (updates, carries, grads, params)),
-        strict=True,
-    ):
-        has_gradient = grad is not None and jnp.issubdtype(grad.dtype, jnp.floating)
-        if carry is not None and param is not None and has_gradient:
-            update, carry = _settle_leaf(update, carry, param, jnp.zeros((), grad.dtype))
-        elif has_gradient or (carry is not None and param is not None):
-            update = update.astype((grad if has_gradient else param).dtype)
+    for update, stored, grad, weight in zip(exact, *others, strict=True):
+        like = grad if grad is not None and jnp.issubdtype(grad.dtype, jnp.floating) else weight
+        if is_carried(weight, stored):
+            update, stored = carry.settle(
+                update, update, stored, weight, count, dtype=like.dtype, watch=False
+            )
+        elif _has_narrow_type(like):
+            update = update.astype(like.dtype)
         sent.append(update)
-        carried.append(carry)
+        carried.append(stored)
     return jax.tree.unflatten(structure, sent), jax.tree.unflatten(structure, carried)
-
-
-@jax.jit
-def _settle_leaf(
-    update: jax.Array, carry: jax.Array, param: jax.Array, like: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    wanted = update.astype(carry.dtype) + carry
-    start = jnp.where(jnp.isfinite(param), param, 0).astype(carry.dtype)
-
-    def movement(step: jax.Array) -> jax.Array:
-        return round_to_nearest(start + step, np.dtype(param.dtype)) - start
-
-    # A whole number of the weight's steps lands on one value however the compiler fuses the sum.
-    sent = round_to_nearest(movement(wanted), np.dtype(like.dtype))
-    return sent.astype(like.dtype), wanted - movement(sent)

@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+import optax
+from jax.typing import ArrayLike
 
 from optax_ada._optimizers.precision import is_narrow
+from optax_ada._optimizers.primitives import raise_if
+from optax_ada._optimizers.storage import CheckedStateDType, StateDType
+from optax_ada._optimizers.trees import by_path, plain_path
 
 Scalar: TypeAlias = ArrayLike
-ScalarOrSchedule: TypeAlias = Scalar | Callable[[Any], Scalar]
+ScalarOrSchedule: TypeAlias = Scalar | Callable[[jax.Array], Scalar]
 Checked: TypeAlias = float | jax.Array
+Mask: TypeAlias = chex.ArrayTree | Callable[[optax.Params], chex.ArrayTree] | None
 
 
 class Range(NamedTuple):
@@ -21,13 +27,25 @@ class Range(NamedTuple):
 
     description: str
     contains: Callable[[float], bool]
+    # For a range that a user could not guess, traced values are checked too, as the step runs.
+    traced_limit: float | None = None
 
 
 DECAY = Range("in [0, 1)", lambda value: 0 <= value < 1)
 NON_NEGATIVE = Range("finite and >= 0", lambda value: 0 <= value < math.inf)
 
 
-def scalar(name: str, value: Any, allowed: Range) -> Checked:
+def decay_range(state_dtype: CheckedStateDType, packed_limit: float) -> Range:
+    """A slower average than the limit would be lost in a packed moment's rounding."""
+    if not isinstance(state_dtype, str):
+        return DECAY
+    # The margin admits the limit as float32 rounds it.
+    limit = packed_limit + 1e-7
+    description = f'in [0, {packed_limit}] with state_dtype="packed" (float32 state has no limit)'
+    return Range(description, lambda value: 0 <= value <= limit, limit)
+
+
+def scalar(name: str, value: Scalar, allowed: Range) -> Checked:
     """Returns a concrete value as a float, in range, and a traced one as it is."""
     numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     dtype = np.dtype(getattr(value, "dtype", type(value))) if numeric else None
@@ -45,10 +63,15 @@ def scalar(name: str, value: Any, allowed: Range) -> Checked:
             "with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
         )
     if isinstance(value, jax.core.Tracer):
-        return value.astype(dtype if dtype in (jnp.float32, jnp.float64) else jnp.float32)
-    if not allowed.contains(float(value)):
+        traced = value.astype(dtype if dtype in (jnp.float32, jnp.float64) else jnp.float32)
+        if allowed.traced_limit is None:
+            return traced
+        failed = raise_if(traced > allowed.traced_limit, f"{name} must be {allowed.description}.")
+        return jnp.where(failed, jnp.nan, traced)
+    number = float(np.asarray(value))
+    if not allowed.contains(number):
         raise ValueError(f"{name} must be {allowed.description}; got {value}.")
-    return float(value)
+    return number
 
 
 def schedule(name: str, value: ScalarOrSchedule, allowed: Range) -> Callable[[jax.Array], Checked]:
@@ -59,12 +82,12 @@ def schedule(name: str, value: ScalarOrSchedule, allowed: Range) -> Callable[[ja
     return lambda count: constant
 
 
-def is_zero(value: Any) -> bool:
+def is_zero(value: Checked) -> bool:
     """True only for a value that is known to be 0, so that its arithmetic can be left out."""
     return isinstance(value, float) and value == 0
 
 
-def choice(name: str, value: Any, options: Collection[Any]) -> None:
+def choice(name: str, value: object, options: Collection[object]) -> None:
     if value not in tuple(options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
 
@@ -76,10 +99,11 @@ def _static_args_hint(name: str) -> str:
     )
 
 
-def moment_dtype(value: DTypeLike | None) -> np.dtype | None:
-    """Checks `state_dtype`."""
+def state_dtype(value: StateDType) -> CheckedStateDType:
     if value is None:
         return None
+    if isinstance(value, str) and value == "packed":
+        return "packed"
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(
             f"state_dtype must be a dtype; got an array. {_static_args_hint('state_dtype')}"
@@ -87,18 +111,18 @@ def moment_dtype(value: DTypeLike | None) -> np.dtype | None:
     try:
         dtype = jnp.dtype(value)
     except TypeError as error:
-        raise TypeError(f"state_dtype must be a dtype; got {value!r}.") from error
+        raise TypeError(f'state_dtype must be a dtype or "packed"; got {value!r}.') from error
     if dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
         raise ValueError(
             f"state_dtype={dtype} cannot hold the moments: they are real, and squared gradients "
-            "need float32's exponent range. Use bfloat16, float32 or float64."
+            "need float32's exponent range. Use bfloat16, float32, float64 or 'packed'."
         )
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError("state_dtype=float64 needs JAX's 64-bit mode: see jax.enable_x64.")
     return dtype
 
 
-def decay_mask(mask: Any) -> Callable[[Any], tuple[bool, ...]]:
+def decay_mask(mask: Mask) -> Callable[[optax.Params], tuple[bool, ...]]:
     """Returns a function from parameters to one flag for each leaf: is it decayed?"""
     if isinstance(mask, bool | np.bool_ | np.ndarray | jax.Array):
         raise TypeError(
@@ -108,11 +132,18 @@ def decay_mask(mask: Any) -> Callable[[Any], tuple[bool, ...]]:
     # An Equinox model of booleans is callable too.
     is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
 
-    def flags(params: Any) -> tuple[bool, ...]:
+    def flags(params: optax.Params) -> tuple[bool, ...]:
         prefix = True if mask is None else mask(params) if is_function else mask
+        if others := [x for x in jax.tree.leaves(prefix) if callable(x) or isinstance(x, str)]:
+            raise TypeError(f"weight_decay_mask must hold booleans; got {others[0]!r}.")
         try:
             return tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(prefix, params))))
         except ValueError as error:
+            # nnx.Optimizer strips the variables that a mask made from nnx.state still has.
+            named = by_path(prefix)
+            paths = [plain_path(keys) for keys, _ in jax.tree.leaves_with_path(params)]
+            if named.keys() >= set(paths):
+                return tuple(bool(named[path]) for path in paths)
             raise ValueError(f"weight_decay_mask does not fit the parameters: {error}") from error
 
     return flags

@@ -1,12 +1,13 @@
 """Arithmetic that stays finite and accurate in any floating-point type."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 
 def is_inexact(dtype: DTypeLike) -> bool:
@@ -26,7 +27,7 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.finfo(dtype).dtype
 
 
-def widest_real(tree: Any) -> np.dtype:
+def widest_real(tree: chex.ArrayTree) -> np.dtype:
     """float64 if any leaf is in double precision, else float32."""
     double = any(leaf.dtype in (jnp.float64, jnp.complex128) for leaf in jax.tree.leaves(tree))
     return np.dtype(jnp.float64 if double else jnp.float32)
@@ -39,16 +40,6 @@ def with_precision(dtype: DTypeLike, real: DTypeLike) -> np.dtype:
     return np.dtype(real)
 
 
-def moment_like(param: Any, state_dtype: np.dtype | None, *, squared: bool) -> jax.Array:
-    """A zero moment for one parameter. An integer one keeps its type, which marks it as frozen."""
-    param = jnp.asarray(param)
-    dtype = param.dtype
-    if is_inexact(dtype):
-        real = wide(real_dtype(dtype)) if state_dtype is None else state_dtype
-        dtype = real if squared else with_precision(dtype, real)
-    return zeros_sharded_like(jnp.real(param) if jnp.iscomplexobj(param) else param, dtype)
-
-
 def zeros_sharded_like(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     # Under jit, zeros_like does not depend on its argument, so it lands on one device.
     return jnp.where(False, array, jnp.zeros((), array.dtype)).astype(dtype)
@@ -58,8 +49,8 @@ def squared_modulus(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
-def larger(x: jax.Array, other: Any) -> jax.Array:
-    """The maximum. Unlike that of `jnp.maximum`, its derivative needs no division."""
+def larger(x: ArrayLike, other: jax.Array) -> jax.Array:
+    """The maximum, or NaN if `other` is. Unlike `jnp.maximum`'s, its derivative has no division."""
     return jnp.where(x > other, x, other)
 
 
@@ -83,17 +74,17 @@ def expose_infinite(clipped: jax.Array, grad: jax.Array) -> jax.Array:
 class Decay(NamedTuple):
     """The factors of a moving average with decay `b`.
 
-    In float32 both `0.999999` and 1 minus it are too coarse, so `1 - b` is taken before any
-    rounding and a slow average uses nothing else: `old + gain * (new - old)`. A fast one would
-    cancel in that form, and is `keep * old + gain * new`. `slow` is the 1 or 0 that picks a form.
+    float32 holds `1 - b` far more exactly than a `b` such as 0.999999. So a slow average (b above
+    0.5) is `old + gain * (new - old)`, with `gain = 1 - b`. A fast one would lose digits in that
+    form, and is `keep * old + gain * new`. For a traced `b`, `slow` (1 or 0) picks the form.
     """
 
-    gain: Any
-    keep: Any = None
-    slow: Any = None
+    gain: float | jax.Array
+    keep: float | jax.Array | None = None
+    slow: float | jax.Array | None = None
 
     @classmethod
-    def of(cls, decay: float | jax.Array) -> "Decay":
+    def of(cls, decay: float | jax.Array) -> Self:
         if isinstance(decay, float):
             return cls(1 - decay) if decay > 0.5 else cls(1 - decay, decay, 0.0)
         slow = decay > 0.5

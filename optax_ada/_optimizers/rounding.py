@@ -1,6 +1,6 @@
-"""Rounding to 16-bit types in ways that the compiler cannot skip.
+"""Rounding to fewer bits, in ways that the compiler cannot skip.
 
-Rounding differentiates as the identity does.
+Rounding to a floating-point type differentiates as the identity does.
 """
 
 import functools
@@ -17,6 +17,29 @@ from optax_ada._optimizers.precision import is_narrow
 _GOLDEN_RATIO = 0x9E3779B9
 _PLASTIC_RATIO = 0xC13FA9A9
 _ROOT_TWO = 0x6A09E667
+
+EXPONENT_BITS = np.uint32(0x7F800000)
+
+
+def bits_of(x: jax.Array) -> jax.Array:
+    """The bit pattern of `x` as a float32."""
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+
+
+def float_of(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def inverse_power(bits: jax.Array) -> jax.Array:
+    """1 over the power of two that has these bits, with no division."""
+    return float_of(np.uint32(254 << 23) - bits)
+
+
+def widened_exactly(x: jax.Array) -> jax.Array:
+    """A narrow array as float32. For a plain cast, XLA may hand over a sum before its rounding."""
+    if x.dtype == jnp.bfloat16:
+        return float_of(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16)
+    return round_to_nearest(x.astype(jnp.float32), np.dtype(x.dtype))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -35,39 +58,59 @@ def round_to_nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
 round_to_nearest.defjvp(lambda dtype, x, dx: (round_to_nearest(x[0], dtype), dx[0]))
 
 
+def even_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Array:
+    """Uniform uint32 noise for stochastic rounding. Use its high bits.
+
+    It follows from the step count, the element's index and `stream`, so there is no key and a
+    resumed run repeats bitwise. Its values are spread evenly over the steps, so a slow average
+    hardly drifts.
+    """
+    phase = count.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
+    phase += np.uint32(stream * _ROOT_TWO % 2**32)
+    for axis in range(len(shape)):
+        stride = math.prod(shape[axis + 1 :]) * _PLASTIC_RATIO % 2**32
+        phase += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
+    return phase
+
+
+def fresh_noise(shape: tuple[int, ...], count: jax.Array) -> jax.Array:
+    """Like `even_noise`, but independent from step to step.
+
+    A fast average falls into step with even noise, which biases it by a tenth of its last bit.
+    """
+    mixed = count.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
+    # MurmurHash3's finalizer.
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
+    return even_noise(shape, count, 0) + mixed
+
+
 def store(moment: jax.Array, dtype: np.dtype, count: jax.Array, stream: int) -> jax.Array:
     """Casts a moment to its stored type; to bfloat16, up or down so as to be right on average.
 
-    Nearest rounding would undo each decay of under 0.2%. The noise follows from the step count,
-    the element's index and `stream`, so there is no key and a resumed run repeats bitwise.
+    Rounding to the nearest bfloat16 would undo each decay of under 0.2%.
     """
     if dtype != jnp.bfloat16:
         return moment.astype(dtype)
-    phase = count.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
-    phase += np.uint32(stream * _ROOT_TWO % 2**32)
-    return written_first(_round_with_noise(moment.astype(jnp.float32), phase))
+    noise = even_noise(moment.shape, count, stream)
+    return written_first(_round_with_noise(moment.astype(jnp.float32), noise))
 
 
-def written_first(moment: jax.Array) -> jax.Array:
-    """Makes readers of a new bfloat16 moment load it.
+def written_first(state: jax.Array) -> jax.Array:
+    """Makes the readers of a new piece of state load it from memory.
 
-    XLA's CPU back end would recompute it for each, from a full-size copy of the old state.
+    XLA's CPU back end would recompute it for each reader, from a full-size copy of the old state.
     On a GPU the barrier would only split one kernel into several.
     """
-    if moment.dtype != jnp.bfloat16:
-        return moment
-    return lax.platform_dependent(moment, cpu=lax.optimization_barrier, default=lambda x: x)
+    return lax.platform_dependent(state, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 @jax.custom_jvp
-def _round_with_noise(x: jax.Array, phase: jax.Array) -> jax.Array:
-    for axis in range(x.ndim):
-        stride = math.prod(x.shape[axis + 1 :]) * _PLASTIC_RATIO % 2**32
-        phase += lax.broadcasted_iota(jnp.uint32, x.shape, axis) * np.uint32(stride)
-    bits = (lax.bitcast_convert_type(x, jnp.uint32) + (phase >> 16)) >> 16
+def _round_with_noise(x: jax.Array, noise: jax.Array) -> jax.Array:
+    bits = (bits_of(x) + (noise >> 16)) >> 16
     rounded = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
-    # A GPU's NaN would carry over into zero. Keep this last: JAX 0.10 sees through the barrier
-    # of `written_first` to a bitcast, but not to a select.
+    # Adding noise to a GPU's NaN would overflow into zero. Keep this select last: JAX 0.10
+    # recomputes a bitcast in spite of `written_first`, but not a select.
     return jnp.where(jnp.isnan(x), jnp.nan, rounded)
 
 

@@ -1,20 +1,44 @@
 """Lines gradients and parameters up with an optimizer's state, leaf by leaf."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from optax_ada._optimizers.precision import is_inexact
+# None stands for a gradient, weight or carry that was left out.
+Leaf: TypeAlias = jax.Array | None
+Path: TypeAlias = tuple[str, ...]
 
 
-def is_none(node: Any) -> bool:
-    return node is None
+def is_placeholder(params: optax.Params) -> bool:
+    """True for the leafless tree with which `optax.tree_map_params` probes `init`."""
+    return not jax.tree.leaves(params)
 
 
-def check_trainable(params: Any) -> None:
+def plain_path(keys: jax.tree_util.KeyPath) -> Path:
+    """A leaf's path as names, whatever the containers.
+
+    NNX holds the same weights as variables, as arrays or as dicts, and a variable adds a last
+    `.value` to the path.
+    """
+    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
+        keys = keys[:-1]
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def by_path(tree: chex.ArrayTree) -> dict[Path, jax.Array]:
+    return {plain_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def map_by_path(f: Callable[[Path, jax.Array], object], tree: chex.ArrayTree) -> chex.ArrayTree:
+    return jax.tree.map_with_path(lambda keys, leaf: f(plain_path(keys), leaf), tree)
+
+
+def check_trainable(params: optax.Params) -> None:
     """Refuses leaves that can have no moments."""
     for path, leaf in jax.tree.leaves_with_path(params):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
@@ -29,17 +53,16 @@ def check_trainable(params: Any) -> None:
         )
 
 
-def leaves_like(reference: Any, tree: Any, name: str) -> list[Any]:
+def leaves_like(reference: chex.ArrayTree, tree: chex.ArrayTree | None, name: str) -> list[Leaf]:
     """The leaves of `tree`, checked against those of `reference`. None may stand for a subtree."""
-    entries = jax.tree.leaves_with_path(reference)
-    structure: Any = jax.tree.structure(reference)
+    entries, structure = jax.tree.flatten_with_path(reference)
 
-    def spread_none(node: Any, expected: Any) -> Any:
+    def spread_none(node: chex.ArrayTree | None, expected: chex.ArrayTree) -> chex.ArrayTree:
         return jax.tree.map(lambda _: None, expected) if node is None else node
 
     try:
-        leaves = structure.flatten_up_to(
-            jax.tree.map(spread_none, tree, reference, is_leaf=is_none)
+        leaves = structure.flatten_up_to(  # type: ignore[attr-defined]
+            jax.tree.map(spread_none, tree, reference, is_leaf=lambda node: node is None)
         )
     except ValueError as error:
         raise ValueError(
@@ -48,27 +71,24 @@ def leaves_like(reference: Any, tree: Any, name: str) -> list[Any]:
         ) from error
     for (path, expected), leaf in zip(entries, leaves, strict=True):
         if leaf is not None and not (isinstance(leaf, jax.Array) and leaf.shape == expected.shape):
-            _refuse_shape(f"{name}{jax.tree_util.keystr(path)}", leaf, expected.shape)
+            _check_shape(f"{name}{jax.tree_util.keystr(path)}", leaf, expected.shape)
     return leaves
 
 
-def _refuse_shape(name: str, leaf: Any, expected: tuple[int, ...]) -> None:
+def _check_shape(name: str, leaf: chex.Numeric, expected: tuple[int, ...]) -> None:
     if not hasattr(leaf, "shape") and not np.isscalar(leaf):
         raise TypeError(f"{name} is a {type(leaf).__name__}; the state has an array there.")
-    try:
-        chex.assert_shape(np.broadcast_to(False, np.shape(leaf)), expected)
-    except AssertionError as error:
+    if np.shape(leaf) != expected:
         raise ValueError(
             f"{name} has shape {np.shape(leaf)}, but the optimizer's state has {expected}."
-        ) from error
+        )
 
 
-def is_trained(grad: Any, moment: jax.Array) -> bool:
-    """False for an integer parameter, and for a gradient that is None or float0."""
-    return grad is not None and grad.dtype != jax.dtypes.float0 and is_inexact(moment.dtype)
+def has_gradient(grad: Leaf) -> bool:
+    return grad is not None and grad.dtype != jax.dtypes.float0
 
 
-def check_both_real_or_complex(grad: jax.Array, weight: Any) -> None:
+def check_both_real_or_complex(grad: jax.Array, weight: Leaf) -> None:
     if weight is not None and (grad.dtype.kind == "c") != (weight.dtype.kind == "c"):
         raise TypeError(
             f"A {grad.dtype} gradient does not fit a {weight.dtype} weight of shape {grad.shape}: "

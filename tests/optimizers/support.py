@@ -16,6 +16,18 @@ MAKERS = {
     **{name: functools.partial(optax_ada.amsgrad, convention=name) for name in CONVENTIONS},
 }
 every_optimizer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+both_rules = pytest.mark.parametrize("make", [optax_ada.adadelta, optax_ada.amsgrad])
+STATE_DTYPES = (None, jnp.bfloat16, "packed")
+every_storage = pytest.mark.parametrize("state_dtype", STATE_DTYPES, ids=["wide", "half", "packed"])
+# JAX reports an error from a running program as either, depending on how it was dispatched.
+RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+
+
+def first_fast(cases, count=1):
+    """Test parameters of which all but the first few run only with `-m slow`."""
+    return [
+        pytest.param(case, marks=[pytest.mark.slow] * (n >= count)) for n, case in enumerate(cases)
+    ]
 
 
 def _at(value, t):

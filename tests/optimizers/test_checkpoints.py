@@ -15,7 +15,7 @@ import pytest
 import optax_ada
 from tests.optimizers.support import descend
 
-STORED = Path(__file__).parents[1] / "stored" / "checkpoints-v1.zip"
+STORED = Path(__file__).parents[1] / "stored"
 LAYOUTS = {
     "adadelta": (optax_ada.adadelta(), jnp.float32),
     "adadelta-half": (optax_ada.adadelta(state_dtype=jnp.bfloat16), jnp.bfloat16),
@@ -25,6 +25,12 @@ LAYOUTS = {
     "scale-by-adadelta": (optax_ada.scale_by_adadelta(), jnp.float32),
     "scale-by-amsgrad": (optax_ada.scale_by_amsgrad(), jnp.float32),
     "compensated": (optax_ada.compensated(optax.sgd(1e-3)), jnp.bfloat16),
+    "packed-adadelta": (optax_ada.adadelta(state_dtype="packed"), jnp.float32),
+    "packed-amsgrad": (optax_ada.amsgrad(0.01, state_dtype="packed"), jnp.bfloat16),
+    "packed-optax": (
+        optax_ada.scale_by_amsgrad(convention="optax", state_dtype="packed"),
+        jnp.float32,
+    ),
 }
 
 
@@ -55,11 +61,15 @@ def test_resume_is_bitwise(layout, tmp_path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_stored_checkpoint_resumes(layout, tmp_path):
-    shutil.unpack_archive(STORED, tmp_path)
-    # Another processor may round a last bit differently, which bfloat16 can magnify.
-    slack = 1e-2 if LAYOUTS[layout][1] == jnp.bfloat16 else 1e-5
-    ours, expected = (
-        optax.tree.cast(tree, jnp.float32)
-        for tree in (resumed(layout, tmp_path), after(layout, 0, 20))
-    )
+    is_packed = layout.startswith("packed")
+    archive = "checkpoints-packed-v1.zip" if is_packed else "checkpoints-v1.zip"
+    shutil.unpack_archive(STORED / archive, tmp_path)
+    # Another processor may round a last bit differently, which short formats can magnify.
+    slack = 7e-2 if is_packed else 1e-2 if LAYOUTS[layout][1] == jnp.bfloat16 else 1e-5
+    trees = [optax_ada.unpacked(tree) for tree in (resumed(layout, tmp_path), after(layout, 0, 20))]
+    if is_packed and LAYOUTS[layout][1] == jnp.bfloat16:
+        # An int16 carry has its amount in the top 9 bits, in 256ths of the weight's spacing.
+        carries = [tree["state"].carry.pop("kernel") >> 7 for tree in trees]
+        chex.assert_trees_all_close(*carries, atol=16)
+    ours, expected = (optax.tree.cast(tree, jnp.float32) for tree in trees)
     chex.assert_trees_all_close(ours, expected, rtol=slack, atol=slack / 10)

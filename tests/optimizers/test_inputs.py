@@ -8,7 +8,15 @@ import optax
 import pytest
 
 import optax_ada
-from tests.optimizers.support import MAKERS, every_optimizer, reference
+from tests.optimizers.support import (
+    MAKERS,
+    both_rules,
+    descend,
+    every_optimizer,
+    every_storage,
+    noisy_gradients,
+    reference,
+)
 
 
 def first_update(tx, grads, params):
@@ -65,9 +73,10 @@ def test_a_wrong_shape_is_named(make):
         tx.update(params, optax.amsgrad(1.0).init(params))
 
 
-@every_optimizer
-def test_leaves_with_no_gradient_are_left_alone(make):
-    tx = make(1.0, weight_decay=0.1)
+@both_rules
+@every_storage
+def test_leaves_with_no_gradient_are_left_alone(make, state_dtype):
+    tx = make(1.0, weight_decay=0.1, state_dtype=state_dtype)
     frozen = {
         "count": jnp.array(16777217),
         "flag": jnp.array([True]),
@@ -80,7 +89,8 @@ def test_leaves_with_no_gradient_are_left_alone(make):
     new = optax.apply_updates(params, updates)
     chex.assert_trees_all_equal_dtypes(updates, params)
     chex.assert_trees_all_equal({name: new[name] for name in frozen}, frozen)
-    chex.assert_trees_all_equal(after.inner_state[1]["skipped"], before.inner_state[1]["skipped"])
+    moments = (optax_ada.unpacked(state).inner_state[1]["skipped"] for state in (before, after))
+    chex.assert_trees_all_equal(*moments)
     assert (new["w"] < 1).all()
 
 
@@ -106,6 +116,34 @@ def test_weight_decay(decoupled, expected, mask):
     )
     updates = first_update(tx, {"w": [0.0], "bias": [0.0]}, {"w": [1.0], "bias": [1.0]})
     assert updates == {"w": [pytest.approx(expected, rel=1e-5)], "bias": [0]}
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_scheduled_weight_decay_matches_optax(decoupled):
+    decay, grads, params = optax.linear_schedule(0.5, 0.0, 20), noisy_gradients(30), jnp.ones(64)
+    ours = optax_ada.adadelta(0.5, 0.9, weight_decay=decay, decoupled_weight_decay=decoupled)
+    theirs = optax.adadelta(0.5, weight_decay=decay)
+    if decoupled:
+        links = optax.scale_by_adadelta(), optax.add_decayed_weights(decay), optax.scale(-0.5)
+        theirs = optax.chain(*links)
+    np.testing.assert_allclose(*(descend(tx, params, grads)[0] for tx in (ours, theirs)), atol=1e-6)
+    with pytest.raises(ValueError, match="needs the weights"):
+        ours.update(params, ours.init(params))
+
+
+@pytest.mark.parametrize("form", ["state", "dict", "function"])
+def test_a_mask_made_from_an_nnx_model(form):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(2, 3, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    kernel = model.kernel[...]
+    flags = jax.tree.map(lambda x: x.ndim > 1, nnx.state(model, nnx.Param))
+    mask = {"state": flags, "dict": nnx.to_pure_dict(flags), "function": lambda _: flags}[form]
+    tx = optax_ada.amsgrad(
+        1.0, weight_decay=0.5, decoupled_weight_decay=True, weight_decay_mask=mask
+    )
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.grad(lambda model: 0.0)(model))
+    np.testing.assert_array_equal(model.kernel[...], kernel / 2)
+    np.testing.assert_array_equal(model.bias[...], 1)
 
 
 @every_optimizer

@@ -71,9 +71,8 @@ def test_the_next_100_torch_steps_match(name, gamma):
         ({"amsgrad": False}, None, "running maximum"),
         ({"maximize": True}, None, "maximize"),
         ({"gamma": 0.9}, None, "pass its schedule"),
-        ({}, lambda saved: saved["param_groups"][0].update(eps=1), "differ in eps"),
-        ({}, lambda saved: saved["state"][0].update(step=3), "different numbers of steps"),
-        ({}, lambda saved: saved["state"].pop(1), r"no state: \['bias'\]"),
+        ({}, lambda saved: saved["state"].clear(), "never been stepped"),
+        ({}, lambda saved: saved.pop("param_groups"), "Need a torch optimizer's state_dict"),
         ({}, lambda saved: saved["state"][0]["exp_avg"].fill_(np.inf), "not finite"),
         ({}, lambda saved: saved["param_groups"][0].pop("decoupled_weight_decay"), "was AdamW"),
     ],
@@ -92,6 +91,8 @@ def test_a_wrong_mapping_is_refused():
         run.port(lambda arrays: {"kernel": arrays["weight"], "bias": arrays["bias"]})
     with pytest.raises(ValueError, match="only rearrange"):
         run.port(lambda arrays: jax.tree.map(lambda x: 2 * x, to_tree(arrays)))
+    with pytest.raises(ValueError, match="casts to float16"):
+        run.port(lambda arrays: optax.tree.cast(to_tree(arrays), np.float16))
     with pytest.raises(ValueError, match="Need 2 different names"):
         run.port(names=["weight"])
 
@@ -101,6 +102,7 @@ def test_a_wrong_mapping_is_refused():
     ("make", "arguments"),
     [
         (optax.adadelta, {"weight_decay": 0.1}),
+        (optax.adadelta, {"weight_decay": optax.linear_schedule(0.5, 0.0, 150)}),
         (optax.amsgrad, {"b2": 0.99, "eps_root": 1e-3}),
         (optax.amsgrad, {"bias_correction_mu": False, "bias_correction_nu": False}),
     ],
@@ -112,6 +114,48 @@ def test_the_next_100_optax_steps_match(make, arguments, rate):
     ours, _ = descend(tx, params, part(slice(50, None)), state)
     expected, _ = descend(theirs, params, part(slice(50, None)), saved)
     chex.assert_trees_all_close(ours, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [optax.adadelta, optax.amsgrad])
+def test_an_optax_run_continues_with_packed_state(make):
+    theirs = make(0.1)
+    params, saved = descend(theirs, part(0), part(slice(50)))
+    tx, state = optax_ada.from_optax(saved, params, 0.1, state_dtype="packed")
+    start = jax.tree.map(np.zeros_like, params)
+    ours, expected = (
+        descend(*each, part(slice(50, 60)), state)[0]["kernel"]
+        for *each, state in ((tx, start, state), (theirs, start, saved))
+    )
+    assert state.inner_state.words["kernel"].dtype == np.uint32
+    assert np.linalg.norm(ours - expected) < 0.08 * np.linalg.norm(expected)
+
+
+def test_init_continues_an_optax_run_in_a_chain():
+    theirs = optax.amsgrad(0.02)
+    params, saved = descend(theirs, part(0), part(slice(50)))
+    tx, _ = optax_ada.from_optax(saved, params, 0.02)
+    ours, _ = descend(optax.chain(optax.identity(), tx), params, part(slice(50, None)))
+    expected, _ = descend(theirs, params, part(slice(50, None)), saved)
+    chex.assert_trees_all_close(ours, expected, atol=1e-5)
+    with pytest.raises(ValueError, match="give it that run's params"):
+        tx.init({"other": params["bias"]})
+
+
+def test_an_nnx_optimizer_of_optax_continues_as_one_of_ours():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def train(model, optimizer):
+        for _ in range(3):
+            optimizer.update(model, nnx.grad(lambda m: (m(GRADS["bias"]) ** 2).mean())(model))
+
+    model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    theirs = nnx.Optimizer(model, optax.amsgrad(0.1), wrt=nnx.Param)
+    train(model, theirs)
+    twin = nnx.clone(model)
+    tx, _ = optax_ada.from_optax(theirs.opt_state, nnx.state(twin, nnx.Param), 0.1)
+    train(twin, nnx.Optimizer(twin, tx, wrt=nnx.Param))
+    train(model, theirs)
+    np.testing.assert_allclose(twin.kernel[...], model.kernel[...], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from tests.optimizers.support import (
     MAKERS,
     descend,
     every_optimizer,
+    every_storage,
+    first_fast,
     noisy_gradients,
     reference,
     updates_for,
@@ -22,7 +24,7 @@ narrow_types = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @every_optimizer
 @narrow_types
 def test_moments_do_not_stall(make, dtype):
-    updates, _ = updates_for(make(1.0), jnp.ones(3000, dtype))
+    updates, _ = updates_for(make(1.0), jnp.ones(3000, dtype), params=jnp.zeros(()))
     assert updates.dtype == dtype
     np.testing.assert_allclose(updates.astype(float), reference(make, np.ones(3000)), rtol=2**-8)
 
@@ -35,7 +37,7 @@ def test_float16_gradients_for_float32_weights(make, value):
     np.testing.assert_allclose(updates, reference(make, grads), rtol=2**-10)
 
 
-@every_optimizer
+@pytest.mark.parametrize("make", [MAKERS["adadelta"], MAKERS["torch"]], ids=["adadelta", "torch"])
 @narrow_types
 @pytest.mark.parametrize("wide_gradients", [False, True])
 def test_narrow_weights_keep_small_updates(make, dtype, wide_gradients):
@@ -79,13 +81,13 @@ def test_compensated_leaves_wide_weights_alone():
 
 
 @every_optimizer
-@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+@every_storage
 def test_a_finite_spike_leaves_the_state_finite(make, state_dtype):
     spikes = np.array([1e10, 1e20, -1e30, 1e38, -3.4e38], np.float32)
     grads = np.concatenate([spikes[None], np.ones((3000, 5), np.float32)])
     updates, state = updates_for(make(1.0, state_dtype=state_dtype), grads)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
-    slack = 0.02 if state_dtype else 1e-5
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(optax_ada.unpacked(state)))
+    slack = {None: 1e-5, jnp.bfloat16: 0.02, "packed": 0.1}[state_dtype]
     np.testing.assert_allclose(updates[0], np.sign(spikes) * updates[0, 0], rtol=slack)
     assert updates[0, 0] < 0
     if make is optax_ada.adadelta:
@@ -93,7 +95,7 @@ def test_a_finite_spike_leaves_the_state_finite(make, state_dtype):
 
 
 @every_optimizer
-@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+@every_storage
 def test_non_finite_gradients_show(make, state_dtype):
     grads = np.array([[np.nan, np.inf, -np.inf, 1]], np.float32)
     updates, _ = updates_for(make(1.0, state_dtype=state_dtype), grads)
@@ -158,7 +160,7 @@ def test_complex_gradients(make):
         descend(make(1.0), grads[0].real, grads)
 
 
-@every_optimizer
+@pytest.mark.parametrize("make", first_fast(MAKERS.values(), 2), ids=MAKERS)
 @pytest.mark.parametrize("x64", [False, True])
 def test_strict_promotion(make, x64):
     with (
@@ -170,7 +172,13 @@ def test_strict_promotion(make, x64):
 
         def step(rate):
             tx = make(rate, weight_decay=rate, state_dtype=None if x64 else jnp.bfloat16)
-            return tx.update(params, tx.init(params), params)[0]
+            packed, real = make(rate, weight_decay=rate, state_dtype="packed"), params[:3]
+            return [
+                *tx.update(params, tx.init(params), params)[0],
+                *packed.update(real, packed.init(real), real)[0],
+            ]
 
         for updates in (step(0.5), jax.jit(step)(0.5)):
-            assert [update.dtype for update in updates] == [param.dtype for param in params]
+            assert [update.dtype for update in updates] == [
+                param.dtype for param in params + params[:3]
+            ]

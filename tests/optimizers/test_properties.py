@@ -8,17 +8,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optax_ada
-from tests.optimizers.support import CONVENTIONS, MAKERS, every_optimizer, reference
+from tests.optimizers.support import CONVENTIONS, MAKERS, STATE_DTYPES, every_optimizer, reference
 
 seeds = st.integers(0, 2**32 - 1)
 decays = st.sampled_from([0.0, 0.3, 0.9, 0.999, 0.999999])
+storages = st.sampled_from(STATE_DTYPES)
+
+
+def within_limit(decay, state_dtype):
+    return min(decay, 0.9999) if state_dtype == "packed" else decay
 
 
 def history(tx, grads):
     state = tx.init(grads[0])
     for grad in grads:
         update, state = tx.update(grad, state)
-        yield np.asarray(update), state.inner_state
+        yield np.asarray(update), optax_ada.unpacked(state.inner_state)
 
 
 def gradients(seed, least, most):
@@ -41,9 +46,9 @@ def test_no_guard_changes_an_ordinary_result(make, seed, decay):
 
 
 @every_optimizer
-@given(seeds, decays, st.sampled_from([None, jnp.bfloat16]))
+@given(seeds, decays, storages)
 def test_any_finite_gradient_gives_a_finite_downhill_step(make, seed, decay, state_dtype):
-    grads = gradients(seed, -30, 38.5)
+    grads, decay = gradients(seed, -30, 38.5), within_limit(decay, state_dtype)
     arguments = {"rho": decay} if make is optax_ada.adadelta else {"b1": 0, "b2": decay, "eps": 0}
     steps = history(make(1.0, state_dtype=state_dtype, **arguments), grads)
     for grad, (update, state) in zip(grads, steps, strict=True):
@@ -52,9 +57,9 @@ def test_any_finite_gradient_gives_a_finite_downhill_step(make, seed, decay, sta
         assert abs(update).max() < 1100
 
 
-@given(seeds, decays, st.sampled_from(CONVENTIONS), st.sampled_from([None, jnp.bfloat16]))
+@given(seeds, decays, st.sampled_from(CONVENTIONS), storages)
 def test_the_running_maximum_never_falls(seed, b2, convention, state_dtype):
-    tx = MAKERS[convention](1.0, b2=b2, state_dtype=state_dtype)
+    tx = MAKERS[convention](1.0, b2=within_limit(b2, state_dtype), state_dtype=state_dtype)
     peaks = np.array([state.nu_max for _, state in history(tx, gradients(seed, -30, 38))], float)
     assert (np.diff(peaks, axis=0) >= 0).all()
 
@@ -81,10 +86,12 @@ trees = st.recursive(
 
 
 @settings(max_examples=40)
-@given(trees, st.sampled_from(list(MAKERS)), st.sampled_from([None, jnp.bfloat16]), st.booleans())
+@given(trees, st.sampled_from(list(MAKERS)), storages, st.booleans())
 def test_types_and_shapes_are_kept(params, name, state_dtype, leaf_scope):
     scope = {"max_scope": "leaf"} if leaf_scope and name != "adadelta" else {}
     tx = MAKERS[name](0.1, weight_decay=0.1, state_dtype=state_dtype, **scope)
+    if state_dtype == "packed":
+        params = jax.tree.map(np.real, params)
     state = jax.eval_shape(tx.init, params)
     result = jax.eval_shape(tx.update, params, state, params)
     assert jax.tree.structure(result) == jax.tree.structure((params, state))

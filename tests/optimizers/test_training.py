@@ -38,13 +38,13 @@ def accuracy(apply):
 LINEN_MODEL = linen.Sequential([linen.Dense(64), linen.relu, linen.Dense(10)])
 
 
-def train_linen(tx, key, data):
+def train_linen(tx, key, data, model=LINEN_MODEL):
     def step(state, batch):
         grads = jax.grad(lambda p: digits.cross_entropy(state.apply_fn(p, batch[0]), batch[1]))
         return state.apply_gradients(grads=grads(state.params)), None
 
-    params = LINEN_MODEL.init(key, data[0][0])
-    state = TrainState.create(apply_fn=LINEN_MODEL.apply, params=params, tx=tx)
+    params = model.init(key, data[0][0])
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
     return jax.lax.scan(step, state, data)[0].params
 
 
@@ -103,6 +103,48 @@ def test_half_size_state_trains_as_well(make, rate):
 
     full, half = losses(None), losses(jnp.bfloat16)
     assert abs(full.mean() - half.mean()) < full.std()
+
+
+class Convolutional(linen.Module):
+    @linen.compact
+    def __call__(self, images):
+        x = images.reshape(-1, 8, 8, 1)
+        for features in (8, 16):
+            # A product with shifted images, since XLA's own CPU convolution is slow inside a loop.
+            size = x.shape[1] - 2
+            patches = [x[:, i : i + size, j : j + size] for i in range(3) for j in range(3)]
+            x = linen.relu(linen.Dense(features)(jnp.concatenate(patches, -1)))
+        return linen.Dense(10)(x.reshape(len(x), -1))
+
+
+class Transformer(linen.Module):
+    @linen.compact
+    def __call__(self, images):
+        x = linen.Dense(16)(images.reshape(-1, 8, 8))
+        x += self.param("positions", linen.initializers.normal(0.5), (8, 16))
+        x += linen.SelfAttention(2)(linen.LayerNorm()(x))
+        x += linen.Dense(16)(linen.gelu(linen.Dense(32)(linen.LayerNorm()(x))))
+        return linen.Dense(10)(linen.LayerNorm()(x).mean(1))
+
+
+@both
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [Convolutional(), Transformer()], ids=["cnn", "transformer"])
+def test_packed_state_trains_as_well(make, rate, model):
+    images, labels = digits.split()[1]
+
+    def losses(state_dtype):
+        @jax.jit
+        def final(seed):
+            tx = chained(make, rate, state_dtype=state_dtype)
+            params = train_linen(tx, jax.random.key(seed), batches(), model)
+            return digits.cross_entropy(model.apply(params, images), labels)
+
+        return np.array([final(seed) for seed in range(5)])
+
+    full, packed = losses(None), losses("packed")
+    assert full.mean() < 0.4
+    assert abs(full.mean() - packed.mean()) < full.std()
 
 
 def test_puzzlelib_example_with_the_defaults():

@@ -8,7 +8,14 @@ import optax
 import pytest
 
 import optax_ada
-from tests.optimizers.support import descend, every_optimizer, noisy_gradients
+from tests.optimizers.support import (
+    both_rules,
+    descend,
+    every_optimizer,
+    every_storage,
+    first_fast,
+    noisy_gradients,
+)
 
 GRADS = {"a": noisy_gradients(12, 6).reshape(12, 2, 3), "b": noisy_gradients(12, 4, seed=1)}
 PARAMS = {"a": np.ones((2, 3), np.float32), "b": np.ones(4, np.float32)}
@@ -34,7 +41,7 @@ def test_a_neutral_wrapper_changes_nothing(make, wrap):
     chex.assert_trees_all_close(descend(wrap(tx), PARAMS, GRADS)[0], expected, atol=1e-5)
 
 
-@every_optimizer
+@both_rules
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_multi_steps(make, dtype):
     params, grads = optax.tree.cast(PARAMS, dtype), optax.tree.cast(GRADS, dtype)
@@ -54,6 +61,23 @@ def test_tree_map_params(make, dtype):
     )
     assert mapped.inner_state[1] == labels
     assert mapped.inner_state.count is None
+
+
+@pytest.mark.parametrize("arguments", [{"max_scope": "leaf"}, {"state_dtype": "packed"}])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_tree_map_params_gives_out_shardings(arguments, dtype):
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
+    tx, params = optax_ada.amsgrad(0.1, **arguments), optax.tree.cast(PARAMS, dtype)
+    shardings = optax.tree_map_params(
+        tx,
+        lambda _, sharding: sharding,
+        jax.eval_shape(tx.init, params),
+        dict.fromkeys(params, split),
+        transform_non_params=lambda _: whole,
+    )
+    state = jax.jit(tx.init, out_shardings=shardings)(params).inner_state
+    assert all(x.sharding == (split if x.ndim else whole) for x in jax.tree.leaves(state))
 
 
 @every_optimizer
@@ -98,21 +122,22 @@ def _step(tx):
 @every_optimizer
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"weight_decay": 0.1}, {"state_dtype": jnp.bfloat16}],
-    ids=["default", "decay", "half"],
+    [{}, {"weight_decay": 0.1}, {"state_dtype": jnp.bfloat16}, {"state_dtype": "packed"}],
+    ids=["default", "decay", "half", "packed"],
 )
-def test_a_donated_step_needs_no_temporaries(make, arguments):
+@pytest.mark.parametrize("dtype", first_fast([jnp.float32, jnp.bfloat16]))
+def test_a_donated_step_needs_no_temporaries(make, arguments, dtype):
     tx = make(optax.cosine_decay_schedule(0.1, 100), **arguments)
-    params = [jnp.ones(100_000), jnp.ones((3, 3, 100, 100))]
+    params = [jnp.ones(100_000, dtype), jnp.ones((3, 3, 100, 100), dtype)]
     arguments = params, tx.init(params), jax.tree.map(jnp.copy, params)
     compiled = _step(tx).lower(*arguments).compile()
-    # A few scalars, against 760,000 bytes of weights.
-    assert compiled.memory_analysis().temp_size_in_bytes < 2000
+    # A few scalars, against 180,000 bytes or more in each array.
+    assert compiled.memory_analysis().temp_size_in_bytes < 4000
     assert (compiled(*arguments)[0][0] < 1).all()
 
 
-@every_optimizer
-@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+@both_rules
+@every_storage
 def test_lowers_for_cuda(make, state_dtype):
     tx, params = make(0.1, state_dtype=state_dtype), [jnp.ones(8), jnp.ones(8, jnp.bfloat16)]
     exported = jax.export.export(_step(tx), platforms=["cuda"])(
