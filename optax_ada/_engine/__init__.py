@@ -7,7 +7,6 @@ A *segment* is the stretch of a task that one call of the program covers.
 
 from optax_ada._engine.api import chunk_for, run, trace
 from optax_ada._engine.leaves import all_finite, fitted, inexact_leaves, is_key, settled
-from optax_ada._engine.memory import available_bytes
 from optax_ada._engine.request import (
     NEVER,
     Arrays,
@@ -41,7 +40,6 @@ __all__ = [
     "Store",
     "System",
     "all_finite",
-    "available_bytes",
     "chunk_for",
     "digest",
     "engine_settings",

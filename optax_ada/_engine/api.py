@@ -104,8 +104,8 @@ def _states(request: Request[State], parts: Sequence[Part]) -> States[State]:
     if request.keep_at is None:
         return States(0, [])
     by_row = {
-        row: Kept(part.traced, lane)
+        int(row): Kept(part.traced, lane)
         for part in parts
-        for row, lane in zip(part.rows[:: part.plan.depth].tolist(), part.kept, strict=True)
+        for row, lane in zip(part.rows[:: part.plan.depth], part.kept, strict=True)
     }
     return States(request.keep_at, [by_row[row] for row in sorted(by_row)])

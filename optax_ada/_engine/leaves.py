@@ -42,7 +42,8 @@ def nbytes(specs: chex.ArrayTree) -> int:
 
 def fitted(new: State, old: State) -> State:
     """A step's result, in types that can also hold the state that the step was given."""
-    if (got := jax.tree.structure(new)) != (expected := jax.tree.structure(old)):
+    got, expected = jax.tree.structure(new), jax.tree.structure(old)
+    if got != expected:  # type: ignore[operator]
         raise TypeError(f"step returned the state {got}; init gave {expected}.")
 
     def fit(new: jax.Array, old: jax.Array) -> jax.Array:

@@ -43,7 +43,7 @@ class _Gauge:
         growth = max(_SEGMENT_SECONDS, _FIXED_COSTS * fixed) / max(seconds, 1e-9)
         fitting = int(count * min(growth, _MOST_GROWTH))
         if growth >= 1:
-            self.count = max(fitting, self.count)
+            self.count = max(fitting, self.count, 2)
         else:
             # One step cannot show whether the call or the step is slow. Two can.
             self.count = max(fitting, 1) if count > 1 else 2

@@ -3,7 +3,7 @@
 import math
 import weakref
 from concurrent import futures
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -19,7 +19,7 @@ from optax_ada._engine.plan import Plan, power_of_two_within
 from optax_ada._engine.request import Arrays, Schedule
 from optax_ada._engine.tracing import Traced
 
-_XLA_OPTIONS: dict[str, dict[str, object]] = {
+_XLA_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # Higher levels unroll loops, which doubles the compile time and gains nothing here.
         "xla_backend_optimization_level": 1,
@@ -113,8 +113,8 @@ class Program:
             self._paces[schedule] = Pace(schedule, self._loop.room, int(guess) if foreseen else 1)
         return self._paces[schedule]
 
-    def lower(self, device: jax.Device) -> jax.stages.Lowered:
-        """The program as XLA gets it."""
+    def trace(self, device: jax.Device) -> jax.stages.Traced:
+        """The whole loop. Its `lower().as_text()` is what XLA gets."""
         sharding = jax.sharding.SingleDeviceSharding(device)
 
         def spec(shape: tuple[int, ...], dtype: chex.ArrayDType) -> jax.ShapeDtypeStruct:
@@ -125,8 +125,10 @@ class Program:
             [spec(_jaxpr.shape_of(var), _jaxpr.dtype_of(var)) for var in function.body.constvars]
             for function in loop.functions
         ]
-        first, *state = (spec(loop.layout.shape(leaf.shape), leaf.dtype) for leaf in self._lane)
-        return jax.jit(loop.advance, donate_argnums=1).lower(
+        first, *state = jax.tree.map(
+            lambda leaf: spec(loop.layout.shape(leaf.shape), leaf.dtype), self._lane
+        )
+        return jax.jit(loop.advance, donate_argnums=1).trace(
             consts,
             Lanes(first, state),
             [spec((loop.room.turns, self.chunk), axis.dtype) for axis in point],
@@ -138,7 +140,9 @@ class Program:
         """Puts the data on `device`, and starts to compile in the background if need be."""
         if device not in self._compiled:
             # Lowered here, because JAX's settings belong to the calling thread.
-            self._compiled[device] = _compiler.submit(self.lower(device).compile, self._options)
+            self._compiled[device] = _compiler.submit(
+                self.trace(device).lower().compile, self._options
+            )
         consts = [function.consts for function in self._loop.functions]
         consts, shared = jax.device_put((consts, jax.tree.leaves(shared)), device)
         return Placed(self, device, self._compiled[device], consts, shared)
@@ -157,7 +161,7 @@ class Placed(NamedTuple):
         """Puts lanes on the device. Blank ones count as diverged, so that even a chain inits."""
         program, layout = self.program, self.program._loop.layout
         if rows is not None:
-            leaves = list(map(layout.enter, unpacked(rows, program._lane)))
+            leaves: list[chex.Array] = list(map(layout.enter, unpacked(rows, program._lane)))
         else:
             # A CPU takes NumPy's arrays without a compile. A GPU must not be sent zeros.
             zeros = np.zeros if program._cpu else jnp.zeros

@@ -60,7 +60,7 @@ def allocate(
     kept = [
         (
             0 if request.keep_at is None else len(group.rows) // max(schedule.chain, 1),
-            nbytes(traced.lane),
+            traced.lane_bytes,
         )
         for group, traced in zip(groups, traces, strict=True)
     ]

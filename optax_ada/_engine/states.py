@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from optax_ada._engine.leaves import unpacked
@@ -35,4 +35,4 @@ class States(Generic[State]):
         """One run's state, as the system's own pytree."""
         traced, row = self.runs[index]
         _, *leaves = unpacked(row[None], traced.lane)
-        return traced.unpack([jnp.array(leaf[0]) for leaf in leaves])
+        return traced.unpack(jax.device_put([leaf[0] for leaf in leaves]))

@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct
 from optax_ada import _jaxpr
 from optax_ada._engine import layouts
 from optax_ada._engine.cost import Cost
-from optax_ada._engine.leaves import all_finite, cast, fitted, is_key, raw, steady_types
+from optax_ada._engine.leaves import all_finite, cast, fitted, is_key, nbytes, raw, steady_types
 from optax_ada._engine.settings import trace_settings
 from optax_ada._engine.system import Point, State, Step, Stepped, System, typed_key
 
@@ -73,7 +73,7 @@ class Traced(Generic[State]):
             steps.append(trace_step(system.step, specs))
             return steps[-1].result.state
 
-        first = _jaxpr.trace(init, point)
+        first: _jaxpr.Function = _jaxpr.trace(init, point)
         self.state = steady_types(first.result, after_a_step)
         if first.result != self.state:
             first = _jaxpr.trace(lambda values: list(map(cast, init(values), self.state)), point)
@@ -91,6 +91,10 @@ class Traced(Generic[State]):
     def lane(self) -> list[ShapeDtypeStruct]:
         """What one lane holds: its `diverged_at`, and then its state."""
         return [ShapeDtypeStruct((), jnp.int32), *self.state]
+
+    @property
+    def lane_bytes(self) -> int:
+        return nbytes(self.lane)
 
     @property
     def record(self) -> tuple[chex.ArrayTree, chex.ArrayTree]:

@@ -145,7 +145,7 @@ def _static_column(name: str, items: list[object]) -> Column:
     seen: collections.Counter[str] = collections.Counter()
     labels: dict[Hashable, str] = {}
     for key, value in {_engine.typed_key(value): value for value in objects}.items():
-        text = value if isinstance(value, str) else _label(value)
+        text = label_of(value)
         seen[text] += 1
         labels[key] = text if seen[text] == 1 else f"{text} #{seen[text]}"
     return Column(np.array([labels[_engine.typed_key(value)] for value in objects]), None, objects)
@@ -169,13 +169,15 @@ def plain(name: str, item: object) -> Hashable:
     return item
 
 
-def _label(value: object) -> str:
+def label_of(value: object) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, functools.partial):
         arguments = [
-            *map(_label, value.args),
-            *(f"{k}={_label(v)}" for k, v in value.keywords.items()),
+            *map(label_of, value.args),
+            *(f"{k}={label_of(v)}" for k, v in value.keywords.items()),
         ]
-        return f"{_label(value.func)}({', '.join(arguments)})"
+        return f"{label_of(value.func)}({', '.join(arguments)})"
     if hasattr(value, "__name__"):
         return name_of(value)
     # An address would differ in the next process, whose resume folder would then be refused.

@@ -13,7 +13,7 @@ from optax_ada import _engine
 from optax_ada._engine import Point, Stepped
 from optax_ada.sweeps._grid import Grid, GridLike
 from optax_ada.sweeps._observables import Recorded, recorded
-from optax_ada.sweeps._system import State, System
+from optax_ada.sweeps._system import Observables, State, System
 from optax_ada.sweeps._training import TrainingSystem
 
 _adapted: "weakref.WeakKeyDictionary[System, dict[Hashable, _engine.System]]" = (
@@ -69,7 +69,7 @@ def position(system: System[State], state: State) -> list[jax.Array]:
 
 
 def finite_flags(
-    system: System[State], state: State, seen: Recorded
+    system: System[State], state: State, seen: Observables
 ) -> tuple[jax.Array, jax.Array]:
     """A system with a position is watched through its observables, which costs far less."""
     return _engine.all_finite(seen), _engine.all_finite(() if system.position else state)

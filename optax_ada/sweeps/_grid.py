@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -154,9 +154,10 @@ class Grid:
             yield static, [places for _, places in picked]
 
 
-def _is_table(given: object) -> bool:
-    is_list = isinstance(given, list | tuple) and len(given) > 0
-    return isinstance(given, pd.DataFrame) or (is_list and isinstance(given[0], Mapping))
+def _is_table(given: object) -> TypeGuard[Table]:
+    if isinstance(given, list | tuple):
+        return len(given) > 0 and isinstance(given[0], Mapping)
+    return isinstance(given, pd.DataFrame)
 
 
 def _axis(dim: str, given: object) -> _Axis:

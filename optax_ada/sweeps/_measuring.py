@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -35,7 +35,7 @@ class Run(NamedTuple, Generic[State]):
     position: Callable[[State], list[jax.Array]]
 
 
-class Probe(Protocol[Carried, Found, Settings]):
+class Probe(Hashable, Protocol[Carried, Found, Settings]):
     """Takes a run's steps, and gathers evidence on the way. Equal probes share their programs."""
 
     def init(self, run: Run[State], state: State) -> Carried: ...
@@ -166,9 +166,10 @@ def _with_probe(probe: Probe, system: System) -> _engine.System[_Probed]:
     def step(old: _Probed, t: jax.Array, point: Point, settings: object) -> Stepped[_Probed]:
         run = run_at(point)
         state, seen, carried, evidence = probe.step(run, *old, t, settings)
-        by_axis = isinstance(system, TrainingSystem) and "batch_size" in point
-        noisy = system.draws_batches(point) if by_axis else system.noisy
-        noisy = noisy or any(map(_engine.is_key, jax.tree.leaves(state)))
+        noisy = system.noisy
+        if isinstance(system, TrainingSystem) and "batch_size" in point:
+            noisy = system.draws_batches(point)
+        noisy |= any(map(_engine.is_key, jax.tree.leaves(state)))
         traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), noisy)
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
         record = _Record(evidence, scalars, traits)

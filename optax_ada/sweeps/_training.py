@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import chex
 import jax
@@ -19,7 +19,6 @@ from optax_ada.sweeps._routing import Router, Taker
 from optax_ada.sweeps._system import Observables, System, Tree, as_jax, name_of
 
 Result = TypeVar("Result")
-Loss = jax.Array | tuple[jax.Array, chex.ArrayTree]
 
 
 class TrainingState(NamedTuple):
@@ -49,7 +48,7 @@ class TrainingSystem(System[TrainingState]):
 
 
 def training(
-    loss_fn: Callable[..., Loss],
+    loss_fn: Callable[..., chex.ArrayTree],
     params: object,
     optimizer: Callable[..., optax.GradientTransformation],
     *,
@@ -113,7 +112,7 @@ class _Trainer:
 
     def __init__(
         self,
-        loss_fn: Callable[..., Loss],
+        loss_fn: Callable[..., chex.ArrayTree],
         params: object,
         optimizer: Callable[..., optax.GradientTransformation],
         data: object,
@@ -131,7 +130,7 @@ class _Trainer:
         self._model_state = _of_key("model_state", model_state, _snapshot)
         # A single function gives all the observables, and so has no name.
         observers = {None: observe} if callable(observe) else dict(observe or {})
-        self._observers = {
+        self._observers: dict[str | None, Taker] = {
             name: Taker(
                 "observe" if name is None else f"observe[{name!r}]", function, 1 + self._stateful
             )
@@ -223,7 +222,7 @@ class _Trainer:
         return self._has_random_start or has_batches
 
     def _seed(self, point: Point) -> ArrayLike:
-        return point.get("seed", 0) if self._is_seeded(point) else 0
+        return cast(ArrayLike, point.get("seed", 0)) if self._is_seeded(point) else 0
 
 
 def _is_function(value: object) -> bool:
@@ -231,7 +230,7 @@ def _is_function(value: object) -> bool:
     return callable(value) and jax.tree.all(jax.tree.map(callable, value))
 
 
-def _of_key(role: str, value: object, prepare: Callable[[Tree], Tree]) -> Taker | chex.ArrayTree:
+def _of_key(role: str, value: Tree, prepare: Callable[[Tree], Tree]) -> Taker | chex.ArrayTree:
     """A function of a key, or else the fixed arrays."""
     return Taker(role, value, 1) if callable(value) and _is_function(value) else prepare(value)
 

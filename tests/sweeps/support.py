@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from optax_ada import sweeps
+from optax_ada._engine import pace, runner
+from optax_ada._engine.store.journal import Journal
 
 
 def quiet_sweep(system, grid, **arguments):
@@ -66,3 +69,24 @@ def counted_compiles():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def stopped_after(saves, steps_at_a_time):
+    """Sweeps save after each short segment, and are interrupted after so many saves."""
+    save, choose, done = Journal.save, pace.Pace.next, itertools.count(1)
+
+    def limited_save(journal):
+        save(journal)
+        if next(done) >= saves:
+            raise KeyboardInterrupt
+
+    def short(self, clock, until):
+        return choose(self, clock, min(until, clock + steps_at_a_time))
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(runner, "_SAVE_SECONDS", 0.0)
+        patch.setattr(runner, "_SAVE_SHARE", np.inf)
+        patch.setattr(Journal, "save", limited_save)
+        patch.setattr(pace.Pace, "next", short)
+        yield

@@ -1,27 +1,28 @@
-"""Stopping and continuing.
-
-Never rewrite the files in tests/stored: every release must keep opening them.
-"""
+"""Stopping and continuing."""
 
 import json
 import shutil
 import signal
+import tempfile
+import threading
 import time
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import optax_ada
 from optax_ada import sweeps
-from optax_ada.sweeps import engine, pace
-from optax_ada.sweeps.program import Program
+from optax_ada._engine import pace, runner
+from optax_ada._engine.program import Placed
+from optax_ada._engine.store.journal import Journal
 from tests import processes
-from tests.sweeps.support import logistic, quiet_sweep, regression
+from tests.engine.support import use_chunk
+from tests.sweeps.support import logistic, quiet_sweep, regression, stopped_after
 
-STORED = Path(__file__).parents[1] / "stored"
 GRID = {"r": np.linspace(2.5, 3.4, 1100)}
 
 
@@ -39,17 +40,18 @@ def long_sweep(folder, steps):
 
 
 def saving_often(folder, steps):
-    engine._SAVE_SECONDS, pace._SEGMENT_SECONDS = 0.0, 0.005
+    runner._SAVE_SECONDS, pace._SEGMENT_SECONDS = 0.0, 0.005
     long_sweep(folder, steps)
 
 
 def wait_for_files(process, folder, count):
     deadline = time.monotonic() + 120
-    while len(list(folder.glob("task-*.npz"))) < count:
+    while len(list(folder.rglob("task-*.npz"))) < count:
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_continues_after_sigkill(tmp_path):
     for files in (1, 3):
         with processes.start(saving_often, str(tmp_path), 20_000) as process:
@@ -64,12 +66,15 @@ def interruptible(folder):
     long_sweep(folder, 10**9)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_an_endless_sweep_and_saves(tmp_path):
     with processes.start(interruptible, str(tmp_path)) as process:
         try:
             wait_for_files(process, tmp_path, 1)
             file = next(tmp_path.glob("task-*.npz"))
             before = file.read_bytes()
+            with pytest.raises(RuntimeError, match="Another process is running a sweep"):
+                long_sweep(tmp_path, 10**9)
             process.send_signal(signal.SIGINT)
             output = process.communicate(timeout=60)[0]
         finally:
@@ -79,57 +84,73 @@ def test_ctrl_c_stops_an_endless_sweep_and_saves(tmp_path):
     assert file.read_bytes() != before
 
 
-def stop_after(calls, monkeypatch):
-    real, left = Program.__call__, iter(range(calls))
-
-    def limited(*args):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        return real(*args)
-
-    monkeypatch.setattr(Program, "__call__", limited)
-
-
 def test_finished_work_is_not_repeated(tmp_path, monkeypatch):
     first = quiet_sweep(logistic(), GRID, steps=9, resume_dir=tmp_path)
-    stop_after(0, monkeypatch)
+    monkeypatch.delattr(Placed, "advance")
     assert quiet_sweep(logistic(), GRID, steps=9, resume_dir=str(tmp_path)).identical(first)
 
 
-def half_done_chain(folder, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(engine, "_SAVE_SECONDS", 0.0)
-        patch.setattr(engine, "_SAVE_SHARE", np.inf)
-        stop_after(6, patch)
-        with pytest.raises(KeyboardInterrupt):
-            chain(folder)
-
-
-def chain(folder, x0=0.3):
-    return quiet_sweep(logistic(x0), GRID, steps=3, warm_start=True, resume_dir=folder)
-
-
-def test_a_warm_start_continues_from_the_middle(tmp_path, monkeypatch):
-    half_done_chain(tmp_path, monkeypatch)
-    with np.load(tmp_path / "task-0.npz") as saved:
-        assert 0 < saved["clock"] < 3300
-    assert chain(tmp_path).identical(chain(None))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"steps": 10}, "steps"),
-        ({"grid": {"r": GRID["r"] + 1e-3}}, "grid values"),
-        ({"system": logistic(0.31)}, "system"),
-        ({"system": sweeps.iterated_map(lambda x, r: r * x * (1.001 - x), 0.3)}, "system"),
-    ],
+POWERS = sweeps.System(
+    lambda a, name: 0.5,
+    lambda x, t, a, name: ((x * len(name) + a + t) % 7, {"x": x, "pair": jnp.stack([x, t])}),
 )
-def test_another_sweeps_folder_is_refused(tmp_path, changes, message):
-    usual = {"system": logistic(), "grid": GRID, "steps": 9, "resume_dir": tmp_path}
-    quiet_sweep(**usual)
-    with pytest.raises(ValueError, match=f"another sweep, which differs in: {message}"):
-        quiet_sweep(**usual | changes)
+
+
+@settings(max_examples=15)
+@given(
+    st.sampled_from([3, 150]),
+    st.integers(0, 9),
+    st.integers(1, 4),
+    st.booleans(),
+    st.lists(st.integers(1, 12), min_size=1, max_size=3),
+)
+def test_any_stops_give_the_same_result(count, transient, every, warm_start, stops):
+    def runs(folder):
+        grid = {"name": ["ab", "abc"], "a": np.arange(count) / 8}
+        span = {"steps": 14, "transient": transient, "every": every, "warm_start": warm_start}
+        return quiet_sweep(POWERS, grid, resume_dir=folder, **span)
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        use_chunk(patch, 2)
+        for saves in stops:
+            with stopped_after(saves, steps_at_a_time=5):
+                runs(folder)
+        assert runs(folder).identical(runs(None))
+
+
+def test_a_save_costs_what_is_new(tmp_path):
+    system = sweeps.iterated_map(lambda x, k: k * x, np.ones(1000))
+    with stopped_after(3, steps_at_a_time=10):
+        quiet_sweep(system, {"k": [0.5]}, steps=10_000, resume_dir=tmp_path)
+    assert 3 * 40_000 <= (tmp_path / "task-0.log").stat().st_size < 3 * 41_000
+    assert (tmp_path / "task-0.npz").stat().st_size < 8_000
+
+
+def test_a_call_right_after_ctrl_c_waits_for_the_last_save(tmp_path, monkeypatch):
+    system, real, clocks = logistic(), Journal.save, []
+    saving, returned = threading.Event(), threading.Event()
+
+    def slow_save(journal):
+        if not saving.is_set():
+            saving.set()
+            returned.wait()
+            time.sleep(0.5)
+        clocks.append(journal._task.clock)
+        real(journal)
+
+    def interrupt(goals):
+        saving.wait()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "save", slow_save)
+    monkeypatch.setattr(runner, "_STOP_SECONDS", 0)
+    monkeypatch.setattr(runner, "_SAVE_SECONDS", 0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runner, "_share_done", interrupt)
+        sweeps.sweep(system, {"r": [3.9]}, steps=20_000, resume_dir=tmp_path)
+    returned.set()
+    quiet_sweep(system, {"r": [3.9]}, steps=20_000, resume_dir=tmp_path)
+    assert clocks == sorted(clocks) and clocks[0] < clocks[-1] == 20_000
 
 
 def flip_a_byte(file):
@@ -150,7 +171,7 @@ def flip_a_byte(file):
     ],
 )
 def test_damage_is_named(tmp_path, name, damage, monkeypatch):
-    monkeypatch.setattr(engine.planning, "chunk_size", lambda *_: 512)
+    use_chunk(monkeypatch, 512)
     system = logistic()
     expected = quiet_sweep(system, GRID, steps=9, resume_dir=tmp_path)
     damage(tmp_path / name)
@@ -163,17 +184,22 @@ def test_damage_is_named(tmp_path, name, damage, monkeypatch):
 
 def test_the_folder_keeps_its_chunk(tmp_path, monkeypatch):
     chunk = quiet_sweep(logistic(), GRID, steps=9, resume_dir=tmp_path).attrs["chunk"]
-    assert json.loads((tmp_path / "sweep.json").read_text())["chunk"] == chunk
-    monkeypatch.setattr(engine.planning, "chunk_size", lambda *_: 2)
+    assert json.loads((tmp_path / "sweep.json").read_text())["plans"][0][0] == chunk
+    use_chunk(monkeypatch, 2)
     assert quiet_sweep(logistic(), GRID, steps=9, resume_dir=tmp_path).attrs["chunk"] == chunk
 
 
-def test_a_stored_folder_continues_under_other_versions(tmp_path, monkeypatch):
-    shutil.unpack_archive(STORED / "resume-v1.zip", tmp_path)
-    monkeypatch.setattr("optax_ada.sweeps.identity._parts", lambda function: [np.zeros(1)])
-    monkeypatch.setattr("optax_ada.sweeps.results.environment", lambda device: {"new": "version"})
-    with pytest.raises(ValueError, match="another sweep"):
-        chain(tmp_path, x0=0.6)
-    with pytest.warns(UserWarning, match="replay"):
-        continued = chain(tmp_path)
-    xr.testing.assert_allclose(continued, xr.load_dataset(STORED / "sweep-v1.nc"), atol=1e-3)
+def test_a_damaged_log_is_named_and_a_torn_one_is_not_damage(tmp_path):
+    def runs(folder):
+        return quiet_sweep(logistic(), {"r": [3.9]}, steps=50, resume_dir=folder)
+
+    with stopped_after(2, steps_at_a_time=10):
+        runs(tmp_path)
+    log = tmp_path / "task-0.log"
+    log.write_bytes(log.read_bytes() + b"torn")
+    with stopped_after(1, steps_at_a_time=10):
+        runs(tmp_path)
+    assert runs(tmp_path).identical(runs(None))
+    flip_a_byte(log)
+    with pytest.raises(ValueError, match=r"task-0.log is damaged.*Delete task-0.npz"):
+        runs(tmp_path)

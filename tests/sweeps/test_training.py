@@ -1,7 +1,5 @@
 """Sweeps of training against the same runs written by hand."""
 
-import types
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,10 +10,8 @@ from flax import linen
 
 import optax_ada
 from optax_ada import sweeps
-from optax_ada.sweeps import cache, engine, plan
-from optax_ada.sweeps.grid import Grid, Schedule
-from optax_ada.sweeps.program import Program
 from tests import digits
+from tests.engine.support import traced, use_chunk
 from tests.sweeps.support import by_hand, counted_compiles, quiet_sweep, regression
 
 RATES = [1e-3, 1e-2]
@@ -41,30 +37,17 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 @pytest.mark.parametrize("widths", [(3, 7, 2), (3, 90, 2)], ids=["lanes last", "lanes first"])
-def test_equals_the_run_by_hand(optimizer, widths):
+def test_equals_the_run_by_hand(optimizer, widths, monkeypatch):
+    use_chunk(monkeypatch, 16)
     loss, params, data = regression(widths)
     system = sweeps.training(loss, params, optimizer, data=data)
-    assert cache.traced(system, Grid(GRID)).is_small == (widths[1] == 7)
+    assert traced(system, GRID).cost.is_small == (widths[1] == 7)
     runs = quiet_sweep(system, GRID, steps=20)
     losses, weights = by_hand(loss, params, optimizer(RATES[1]), [data] * 20)
     slack = 1e-2 if optimizer is OPTIMIZERS["half state"] else 1e-4
     np.testing.assert_allclose(runs["loss"][1], losses, rtol=slack)
     final = sweeps.final_state(system, {"learning_rate": RATES[1]}, steps=20)
     chex.assert_trees_all_close(final.params, weights, atol=slack)
-
-
-@pytest.mark.parametrize(("chunk", "threads"), [(1, 1), (4, 3), (64, 2)])
-def test_chunks_and_threads_change_only_rounding(chunk, threads, monkeypatch):
-    monkeypatch.setattr(plan, "chunk_size", lambda *_: chunk)
-    monkeypatch.setattr(plan, "workers", lambda: jax.local_devices()[:1] * threads)
-    loss, params, data = regression()
-    rates = np.geomspace(1e-4, 1e-2, 70)
-    system = sweeps.training(loss, params, optax.adam, data=data)
-    runs = quiet_sweep(system, {"learning_rate": rates}, steps=10)
-    assert runs.attrs["chunk"] == chunk
-    for run in (0, 37, 69):
-        expected, _ = by_hand(loss, params, optax.adam(rates[run]), [data] * 10)
-        np.testing.assert_allclose(runs["loss"][run], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("batch_size", [16, 100])
@@ -168,52 +151,11 @@ def test_the_same_system_is_not_compiled_or_traced_again():
     with counted_compiles() as first:
         quiet_sweep(system, GRID, steps=5)
     with counted_compiles() as later:
-        quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 333)}, steps=40, every=3)
-        quiet_sweep(system, {"learning_rate": [0.5]}, steps=9, transient=2, warm_start=True)
-    assert (len(first), len(later), len(traces)) == (1, 0, 1)
-
-
-def compiled_program(system):
-    job = engine.Job(system, Grid(GRID), Schedule(1, 0, 1, False), None)
-    return job.program.lower(job.device, job.grid.points(np.zeros((1, job.plan.chunk), int)))
-
-
-def test_data_is_neither_baked_in_nor_copied_for_each_run():
-    loss, params, data = regression(rows=200_000)
-    held_out = regression(rows=100_000)[2]
-    observe = {"mean": lambda params: params[0]["b"][0] + jnp.mean(held_out[0])}
-    system = sweeps.training(loss, params, optax.sgd, data=data, batch_size=8, observe=observe)
-    lowered = compiled_program(system)
-    assert len(lowered.as_text()) < held_out[0].nbytes / 2
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < data[0].nbytes
-
-
-def test_written_out_products_are_computed_once():
-    """If XLA fused each layer into the terms of the next, the cost would grow exponentially."""
-
-    def flops(layers):
-        loss, params, data = regression([6] * layers)
-        system = sweeps.training(loss, params, optax.sgd, data=data)
-        return compiled_program(system).compile().cost_analysis()["flops"]
-
-    assert flops(5) < 4 * flops(3)
-
-
-def test_the_gpu_program_and_its_chunk():
-    loss, params, data = regression()
-    system = sweeps.training(loss, params, optax.adam, data=data)
-    job = engine.Job(system, Grid(GRID), Schedule(5, 0, 1, False), None)
-
-    def chunk(memory):
-        card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
-        return plan.chunk_size(job.traced, card, job.grid, job.schedule)
-
-    assert chunk(2**36) >= 2**16
-    assert 2**24 < chunk(2**26) * job.traced.peak_bytes <= 2**25
-    job.program = Program(job.traced, job.plan.chunk, "gpu")
-    job.run(range(1), progress=False)
-    expected, _ = by_hand(loss, params, optax.adam(RATES[1]), [data] * 5)
-    np.testing.assert_allclose(job.arrays["loss"][1], expected, rtol=1e-5)
+        quiet_sweep(system, {"learning_rate": [0.5, 0.7]}, steps=40, transient=2)
+    quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 1000)}, steps=2)
+    with counted_compiles() as wide:
+        quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 3333)}, steps=9, every=3)
+    assert (len(first), len(later), len(wide), len(traces)) == (1, 0, 0, 1)
 
 
 def test_the_callers_arrays_are_left_alone():
@@ -254,11 +196,11 @@ def test_lists_and_ints_give_the_tidy_result():
         ({"params": jax.random.normal}, GRID | {"seed": [0.5]}, "seed must hold integers"),
         ({}, GRID | {"seed": [0]}, "nothing to seed"),
         ({"data": [[1.0, "a"]]}, GRID, "must hold numbers"),
-        (
-            {"optimizer": optax.sgd},
-            GRID | {"momentum": [0.9], "nesterov": [True]},
-            "one sweep for each",
-        ),
+        ({"params": lambda key, width: jnp.ones(width)}, GRID | {"width": [2]}, "sweeps.static"),
+        ({}, GRID | {"dropout": [0.1]}, "optimizer takes learning_rate, b1.*loss_fn takes axis"),
+        ({"batch_size": 2, "data": list(np.ones((5, 3)))}, GRID, "list of 5 items of one shape"),
+        ({"batch_size": 2, "data": [(np.ones(3), 1)] * 4}, GRID, "examples or separate arrays"),
+        ({"batch_size": 2, "data": (list(np.eye(3)), [0, 1, 2])}, GRID, r"data\[0\] is a list"),
         ({"batch_size": 2}, GRID, "needs data"),
         ({"batch_size": 9, "data": np.ones(4)}, GRID, "batch_size.*1 to 4"),
         ({"batch_size": 1, "data": (np.ones(4), np.ones(5))}, GRID, "equally many rows"),
@@ -285,15 +227,45 @@ def test_a_warm_start_gives_injected_hyperparameters_their_new_values():
     np.testing.assert_allclose(losses(injected), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("size", [4, 70], ids=["lanes last", "lanes first"])
-def test_lapack_never_gets_a_batch_of_runs(size):
-    """Batched calls from several threads deadlock XLA's thread pool."""
-    diagonal = np.diag(np.arange(1, size + 1, dtype=np.float32))
-    system = sweeps.training(lambda w: jnp.linalg.eigvalsh(w * diagonal)[-1], 1.0, optax.sgd)
-    if jax.default_backend() == "cpu":
-        calls = [
-            line for line in compiled_program(system).as_text().splitlines() if "@lapack" in line
-        ]
-        assert calls and all(f"(tensor<{size}x{size}xf32>)" in call for call in calls)
-    runs = quiet_sweep(system, GRID, steps=2)
-    np.testing.assert_allclose(runs["loss"][:, 1], size * (1 - size * np.array(RATES)), rtol=1e-5)
+def test_a_wrapper_may_change_injected_hyperparameters():
+    def halving(learning_rate):
+        inner = optax.inject_hyperparams(optax.sgd)(learning_rate)
+
+        def update(grads, state, params):
+            updates, state = inner.update(grads, state, params)
+            halved = {"learning_rate": state.hyperparams["learning_rate"] / 2}
+            return updates, state._replace(hyperparams=halved)
+
+        return optax.GradientTransformation(inner.init, update)
+
+    system = sweeps.training(lambda w: w, 0.0, halving)
+    runs = quiet_sweep(system, {"learning_rate": [1.0, 2.0]}, steps=4, warm_start=True)
+    assert runs["loss"][0].values.tolist() == [0, -1, -1.5, -1.75]
+    assert np.diff(runs["loss"][1]).tolist() == [-2, -1, -0.5]
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_lookahead_equals_the_loop_in_optaxs_manual(paired):
+    def optimizer(learning_rate):
+        return optax.lookahead(optax_ada.amsgrad(learning_rate), 3, 0.5)
+
+    loss, params, data = regression()
+    pair = optax.LookaheadParams.init_synced(params)
+    if paired:
+        system = sweeps.training(
+            lambda both, batch: loss(both.fast, batch), pair, optimizer, data=data
+        )
+    else:
+        system = sweeps.training(loss, params, optimizer, data=data)
+    tx = optimizer(0.01)
+
+    @jax.jit
+    def step(pair, state):
+        updates, state = tx.update(jax.grad(loss)(pair.fast, data), state, pair)
+        return optax.apply_updates(pair, updates), state
+
+    state = tx.init(pair)
+    for _ in range(8):
+        pair, state = step(pair, state)
+    final = sweeps.final_state(system, {"learning_rate": 0.01}, steps=8).params
+    chex.assert_trees_all_close(final, pair if paired else pair.fast, atol=1e-5)

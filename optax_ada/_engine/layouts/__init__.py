@@ -9,7 +9,16 @@ from optax_ada._engine.layouts.lanes_first import LanesFirst
 from optax_ada._engine.layouts.lanes_last import LEAST_VECTOR, LanesLast, suits_lanes_last
 from optax_ada._engine.layouts.vmap import Layout, Vmap
 
-__all__ = ["LEAST_VECTOR", "Functions", "Layout", "choose", "suits_lanes_last"]
+__all__ = [
+    "LEAST_VECTOR",
+    "Functions",
+    "LanesFirst",
+    "LanesLast",
+    "Layout",
+    "Vmap",
+    "choose",
+    "suits_lanes_last",
+]
 
 
 def choose(functions: Functions, platform: str, chunk: int, is_small: bool) -> Layout:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from optax_ada._engine.leaves import nbytes, packed
+from optax_ada._engine.leaves import packed
 from optax_ada._engine.store import files
 from optax_ada._engine.task import Region, Task
 
@@ -31,15 +32,15 @@ class Journal:
         self._clocks, self._log_bytes, self._checksum = [0], 0, 0
 
     def save(self) -> None:
-        task, head = self._task, {}
+        task = self._task
+        head: dict[str, ArrayLike] = {"stamp": self._stamp, "clock": task.clock}
         new = _contents(task.changes(self._clocks[-1], task.clock))
         if task.lanes is None:
             head["last"] = np.concatenate(list(new))
         else:
             head["lanes"] = task.lanes
             self._append(new)
-        log = {"clocks": self._clocks, "checksum": self._checksum}
-        files.write_arrays(self._head, {"stamp": self._stamp, "clock": task.clock, **log, **head})
+        files.write_arrays(self._head, {**head, "clocks": self._clocks, "checksum": self._checksum})
 
     def _append(self, contents: Iterable[np.ndarray]) -> None:
         with self._log.open("ab") as stream:
@@ -75,7 +76,7 @@ class Journal:
                     task.lanes = head["lanes"]
             if task.clock == task.length:
                 task.release()
-            elif np.shape(task.lanes) != (task.part.plan.chunk, nbytes(task.part.traced.lane)):
+            elif task.lanes is None or task.lanes.shape[1] != task.part.traced.lane_bytes:
                 raise ValueError("its state has another size than this system's")
         except files.DAMAGE as error:
             raise ValueError(

@@ -81,6 +81,14 @@ def test_a_state_takes_its_type_and_shape_from_the_steps():
     assert runs["x"].values.tolist() == [[[1, 1], [0.5, 1.5]]]
 
 
+def test_a_first_value_is_neither_lost_nor_truncated():
+    orbit = sweeps.iterated_map(lambda z, a, b: z * z + a + 1j * b, 0.0)
+    runs = quiet_sweep(orbit, {"a": [0.0], "b": [1.0]}, steps=4).squeeze()
+    assert (runs["x_real"] + 1j * runs["x_imag"]).values.tolist() == [0, 1j, -1 + 1j, -1j]
+    rounding = sweeps.iterated_map(lambda x, k: jnp.ceil(k * x).astype(int), 0.7)
+    np.testing.assert_allclose(quiet_sweep(rounding, {"k": [1]}, steps=3)["x"][0], [0.7, 1, 1])
+
+
 def test_a_state_may_hold_a_key():
     def step(key, t, seed):
         return jax.random.split(key)[0], {"draw": jax.random.uniform(key)}
@@ -125,6 +133,16 @@ def test_the_result_survives_netcdf(x64):
     assert runs.attrs["jax_version"] == jax.__version__
 
 
+def test_any_result_can_be_saved():
+    def step(x, t, **point):
+        return x, {"big": jnp.uint32(3e9), "empty": jnp.ones(0), "with space": x, "_mine": x}
+
+    grid = {"η": [0.1], "betas": [(0.9, 0.99), None], "trial": [{"name": "é", "n": 2}]}
+    runs = quiet_sweep(sweeps.System(lambda **_: 1.0, step), grid, steps=2)
+    runs.to_netcdf("runs.nc")
+    xr.testing.assert_identical(xr.load_dataset("runs.nc"), runs)
+
+
 def test_a_million_runs_need_little_beyond_their_result():
     system, grid = logistic(), {"r": np.linspace(2, 4, 1_000_000)}
     tracemalloc.start()
@@ -153,6 +171,12 @@ def test_the_progress_bar_is_optional(capsys):
         ({"r": [1e39]}, {}, "finite in float32"),
         ({"r": [2**40]}, {}, "int32"),
         ({"r": ["1e-3"]}, {}, "Python values {'r': '1e-3'}"),
+        (
+            {"r": np.linspace(3.9, 3.9 + 1e-6, 500)},
+            {},
+            "500 different.*only 5 apart.*jax.enable_x64",
+        ),
+        ({"r": np.ones((3, 2))}, {}, r"shape \(3, 2\).*list of tuples.*table"),
         ({"r": [1j]}, {}, "real numbers"),
         ({"k": [1]}, {}, "unexpected keyword argument 'k'"),
         ({"step": [1]}, {}, "cannot be named 'step'"),
@@ -174,6 +198,10 @@ def test_bad_input_is_named(grid, arguments, message):
         (lambda x, t, k: (x, x), "observables as"),
         (lambda x, t, k: ([x], {}), "init gave"),
         (lambda x, t, k: (x, {"k": x}), "name of an axis"),
+        (lambda x, t, k: (x, {"v": jnp.ones(2), "v_dim_0": x}), "'v_dim_0' is the name"),
+        (lambda x, t, k: (x, {"train/loss": x}), "cannot be saved to netCDF"),
+        (lambda x, t, k: (x, {"z": 1j * x, "z_real": x}), "'z_real' is defined twice"),
+        (lambda x, t, k: (jnp.ones(2 + jnp.size(x)), {}), r"shape \(3,\) into one of \(5,\)"),
     ],
 )
 def test_a_bad_system_is_named(step, message):
