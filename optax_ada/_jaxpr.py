@@ -134,6 +134,13 @@ def rewritten(
     return changed
 
 
+def retraced(function: Function[Result], replace: Replace) -> Function[Result]:
+    """A traced function with its equations changed as by `rewrite`, and its derivatives dropped."""
+    body, inline = function.body, CALLS | CUSTOM_CALLS
+    new = trace(lambda *args: rewrite(body, args, replace, inline), *map(spec_of, body.invars))
+    return Function(new.body, function.result)
+
+
 def bodies(equation: Equation) -> list[Body]:
     """The jaxprs that an equation holds, such as a loop's condition and step."""
     return [body for value in equation.params.values() for body in _bodies_in(value)]

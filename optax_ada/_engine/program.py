@@ -115,7 +115,7 @@ class Program:
 
     def trace(self, device: jax.Device) -> jax.stages.Traced:
         """The whole loop. Its `lower().as_text()` is what XLA gets."""
-        sharding = jax.sharding.SingleDeviceSharding(device)
+        sharding = jax.sharding.make_single_device_sharding(device)
 
         def spec(shape: tuple[int, ...], dtype: chex.ArrayDType) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)

@@ -1,7 +1,7 @@
 """Traces a system once, for one run, into functions of plain arrays."""
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Generic
 
 import chex
@@ -13,6 +13,7 @@ from optax_ada import _jaxpr
 from optax_ada._engine import layouts
 from optax_ada._engine.cost import Cost
 from optax_ada._engine.leaves import all_finite, cast, fitted, is_key, nbytes, raw, steady_types
+from optax_ada._engine.meshes import without_mesh
 from optax_ada._engine.settings import trace_settings
 from optax_ada._engine.system import Point, State, Step, Stepped, System, typed_key
 
@@ -55,7 +56,7 @@ class Traced(Generic[State]):
                 new, *rest = step(state, t, {**values, **static}, shared)
                 return Stepped(list(map(raw, jax.tree.leaves(fitted(new, state)))), *rest)
 
-            return _jaxpr.trace(advance, specs, ShapeDtypeStruct((), jnp.int32), settings, point)
+            return _trace(advance, specs, ShapeDtypeStruct((), jnp.int32), settings, point)
 
         def observe(leaves: Leaves, values: Point) -> chex.ArrayTree:
             return (
@@ -73,15 +74,15 @@ class Traced(Generic[State]):
             steps.append(trace_step(system.step, specs))
             return steps[-1].result.state
 
-        first: _jaxpr.Function = _jaxpr.trace(init, point)
+        first = _trace(init, point)
         self.state = steady_types(first.result, after_a_step)
         if first.result != self.state:
-            first = _jaxpr.trace(lambda values: list(map(cast, init(values), self.state)), point)
+            first = _trace(lambda values: list(map(cast, init(values), self.state)), point)
         self.written = layouts.Functions(
             first,
             steps[-1],
-            _jaxpr.trace(observe, self.state, point),
-            _jaxpr.trace(ends_finite, self.state),
+            _trace(observe, self.state, point),
+            _trace(ends_finite, self.state),
             trace_step(system.lead, self.state) if system.lead else None,
         )
         self.functions = self.written.rewritten(platform)
@@ -107,6 +108,10 @@ class Traced(Generic[State]):
             for leaf, dtype in zip(leaves, self._key_types, strict=True)
         ]
         return jax.tree.unflatten(self._structure, typed)
+
+
+def _trace(function: Callable[..., object], *specs: object) -> _jaxpr.Function:
+    return without_mesh(_jaxpr.trace(function, *specs))
 
 
 def traced(

@@ -121,4 +121,11 @@ def _checked(
                 "is 1: lambda t: learning_rate * schedule(t)."
             )
         raise
+    except Exception as error:
+        if "sharding" in str(error):
+            error.add_note(
+                "Each run lives on one device. Give sharded arrays to sweeps.training as `data` or "
+                "`params`, or fetch those that your functions close over with jax.device_get."
+            )
+        raise
     return grid, request

@@ -238,16 +238,11 @@ def _of_key(role: str, value: Tree, prepare: Callable[[Tree], Tree]) -> Taker | 
 def _snapshot(tree: Tree) -> Tree:
     """Copies the NumPy arrays and containers, which the caller could later change.
 
-    Arrays on a mesh move to one device, since each run lives on one.
+    Sharded arrays move to the host.
     """
 
     def own(leaf: object) -> object:
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            if isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding):
-                return leaf
-            with _engine.engine_settings():
-                return jax.device_put(leaf, jax.local_devices()[0])
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        return leaf.copy() if isinstance(leaf, np.ndarray) else _engine.off_mesh(leaf)
 
     return jax.tree.map(own, tree)
 

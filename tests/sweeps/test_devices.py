@@ -69,7 +69,7 @@ def on_a_mesh():
     grid, mesh = {"learning_rate": [0.01, 0.1]}, jax.make_mesh((4,), ("x",))
 
     def system(params, data):
-        observe = {"held_out": lambda params: loss(params, data) + jnp.sum(data[0][:3])}
+        observe = {"held_out": lambda params: loss(params, data) + jnp.sum(data[0])}
         return sweeps.training(loss, params, optax.adam, data=data, batch_size=4, observe=observe)
 
     expected = quiet_sweep(system(params, data), grid, steps=5)

@@ -12,7 +12,6 @@ LAPACK = frozenset(
     | {"ormqr", "qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"}
 )
 _DRAWS = frozenset({"random_bits", "random_fold_in", "random_gamma", "random_split"})
-_INLINED = _jaxpr.CALLS | _jaxpr.CUSTOM_CALLS
 
 Rewrite = Callable[[_jaxpr.Equation, list[jax.Array]], Sequence[jax.Array]]
 
@@ -27,9 +26,7 @@ def apply(function: _jaxpr.Function, platform: str) -> _jaxpr.Function:
         rewrite = _rewrite_for(equation, platform)
         return rewrite(equation, arrays) if rewrite else None
 
-    specs = list(map(_jaxpr.spec_of, body.invars))
-    new = _jaxpr.trace(lambda *args: _jaxpr.rewrite(body, args, replace, _INLINED), *specs)
-    return _jaxpr.Function(new.body, function.result)
+    return _jaxpr.retraced(function, replace)
 
 
 def _rewrite_for(equation: _jaxpr.Equation, platform: str) -> Rewrite | None:

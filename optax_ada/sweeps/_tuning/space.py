@@ -38,7 +38,10 @@ class Space:
             inner = given.values if isinstance(given, Static) else given
             if any(hasattr(inner, method) for method in ("ppf", "icdf", "rvs")):
                 self.sides[name] = _distribution(name, inner, isinstance(given, Static))
-            elif isinstance(inner, list | range | set | frozenset) or getattr(inner, "shape", ()) != ():
+            elif (
+                isinstance(inner, list | range | set | frozenset)
+                or getattr(inner, "shape", ()) != ()
+            ):
                 self.sides[name] = _choice(name, inner, isinstance(given, Static))
             else:
                 self.fixed[name] = plain(name, inner)
