@@ -135,6 +135,16 @@ def test_tables_and_strings():
     assert ax.lines[0].get_label() == "rate 3, b2 0.9"
 
 
+def test_a_real_table_beside_an_axis_of_tuples():
+    system = sweeps.iterated_map(lambda x, r, ends: ends[0] * r * x * (ends[1] - x), 0.3)
+    grid = {"trial": [{"r": 2.8}, {"r": 2.0}, {"r": 3.2}], "ends": [(1, 1), (0.5, 1)]}
+    runs = sweeps.sweep(system, grid, **SPAN)
+    lines = plot.loss(runs, "x").lines
+    assert [line.get_label() for line in lines] == ["ends (1, 1)", "ends (0.5, 1)"]
+    np.testing.assert_allclose(lines[0].get_xydata()[:2], [[2, 0.5], [2.8, 1 - 1 / 2.8]], 1e-5)
+    assert plot.regime_map(runs.isel(step=-1), "x").get_xlabel() == "r"
+
+
 def test_sharpness_is_drawn_under_its_threshold():
     plain = sweeps.training(lambda w: jnp.sum(np.array([3, 1]) * w**2) / 2, np.ones(2), optax.sgd)
     rates = np.linspace(0.1, 0.5, 9)

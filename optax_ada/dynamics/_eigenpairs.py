@@ -11,10 +11,10 @@ from optax_ada.dynamics._hessian import Loss, Operator, Vector
 from optax_ada.dynamics._vectors import inner_product
 from optax_ada.sweeps import whole_number
 
-# Vectors kept beyond those asked for. They speed up the convergence of the last ones.
+# The basis grows by blocks of `count` vectors and a few spare ones, which speed up the last pairs.
 _SPARE = 2
-# The basis holds this many times the kept vectors.
-_DEPTH = 6
+# How many blocks the basis holds, and how many of them a restart keeps.
+_BLOCKS, _KEPT_BLOCKS = 6, 2
 _MOST_RESTARTS = 100
 
 
@@ -72,38 +72,40 @@ def eigenpairs(
 def _largest_pairs(
     operator: Operator, weights: Vector, size: int, count: int
 ) -> tuple[jax.Array, Vector]:
-    kept = min(count + _SPARE, size)
-    rows = min(kept * _DEPTH, size)
+    block, blocks = count + _SPARE, _BLOCKS
+    if block * blocks >= size:  # One block spans everything.
+        block, blocks = size, 1
+    rows = block * blocks
     real = _hessian.real_type(weights)
-    rounding = max(float(jnp.finfo(leaf).eps) for leaf in weights)
-    tolerance = rounding**0.75
+    tolerance = max(float(jnp.finfo(leaf).eps) for leaf in weights) ** 0.75
 
-    def extend(row: jax.Array, search: _Search) -> _Search:
-        # The first rows are random. Each later one continues from the row `kept` before it.
-        fresh = _hessian.scattered_like(weights, row + rows * search.restarts)
-        vector = _unit([leaf[jnp.maximum(row - kept, 0)] for leaf in search.images])
-        vector = _orthogonal_part(vector, search.basis)
-        is_new = (row >= kept) & (_length(vector) > 10 * jnp.finfo(real).eps)
-        vector = _unit(optax.tree.where(is_new, vector, fresh))
-        for _ in range(2):
-            vector = _unit(_orthogonal_part(vector, search.basis))
+    def extend(index: jax.Array, search: _Search) -> _Search:
+        # Continue from the block before, or after a restart from the best vectors.
+        is_first = (search.restarts > 0) & (index == _KEPT_BLOCKS)
+        source = jnp.where(is_first, 0, jnp.maximum(index - 1, 0)) * block
+        images = [jax.lax.dynamic_slice_in_dim(leaf, source, block) for leaf in search.images]
+        seeds = rows * search.restarts + index * block + jnp.arange(block)
+        fresh = jax.vmap(lambda seed: _hessian.scattered_like(weights, seed))(seeds)
+        vectors = _new_directions(images, search.basis, fresh)
         basis, images = jax.tree.map(
-            lambda stack, leaf: stack.at[row].set(leaf),
+            lambda stack, new: jax.lax.dynamic_update_slice_in_dim(stack, new, index * block, 0),
             (search.basis, search.images),
-            (vector, operator(vector)),
+            (vectors, jax.lax.map(operator, vectors)),
         )
         return search._replace(basis=basis, images=images)
 
     def restart(search: _Search) -> _Search:
-        first = jnp.where(search.restarts == 0, 0, kept)
-        search = jax.lax.fori_loop(first, rows, extend, search)
+        first = jnp.where(search.restarts == 0, 0, _KEPT_BLOCKS)
+        search = jax.lax.fori_loop(first, blocks, extend, search)
         values, rotation = jnp.linalg.eigh(_overlaps(search.basis, search.images))
-        values, rotation = values[::-1], rotation.T[::-1] * (jnp.arange(rows) < kept)[:, None]
+        kept = jnp.arange(rows) < _KEPT_BLOCKS * block
+        values, rotation = values[::-1], rotation.T[::-1] * kept[:, None]
         basis, images = _combined(rotation, search.basis), _combined(rotation, search.images)
+        best = jax.tree.map(lambda leaf: leaf[:count], (values, basis, images))
         misses = jax.vmap(
             lambda value, vector, image: _length(optax.tree.add_scale(image, -value, vector))
-        )(values, basis, images)
-        errors = misses[:count] / jnp.maximum(abs(values).max(), jnp.finfo(real).tiny)
+        )(*best)
+        errors = misses / jnp.maximum(abs(values).max(), jnp.finfo(real).tiny)
         return _Search(basis, images, values[:count], errors, search.restarts + 1)
 
     def unfinished(search: _Search) -> jax.Array:
@@ -138,9 +140,26 @@ def _combined(factors: jax.Array, stack: Vector) -> Vector:
     ]
 
 
-def _orthogonal_part(vector: Vector, basis: Vector) -> Vector:
-    shares = _overlaps([leaf[None] for leaf in vector], basis)[0]
-    return optax.tree.sub(vector, _combined(shares, basis))
+def _new_directions(vectors: Vector, basis: Vector, fresh: Vector) -> Vector:
+    """Orthonormal rows for what `vectors` add to `basis`, filled up from `fresh` if that is less."""
+    eps = jnp.finfo(_hessian.real_type(vectors)).eps
+
+    def outside_basis(vectors: Vector) -> Vector:
+        return optax.tree.sub(vectors, _combined(_overlaps(vectors, basis), basis))
+
+    def orthonormal(vectors: Vector) -> tuple[Vector, jax.Array]:
+        """Also says which rows stand for more than rounding errors."""
+        squares, rotation = jnp.linalg.eigh(_overlaps(vectors, vectors))
+        scales = jnp.maximum(squares, eps) ** -0.5
+        return _combined(scales[:, None] * rotation.T, vectors), squares > 100 * eps
+
+    def unit_or_zero(vector: Vector) -> Vector:
+        return optax.tree.scale(_length(vector) > 10 * eps, _unit(vector))
+
+    vectors, real = orthonormal(jax.vmap(unit_or_zero)(outside_basis(jax.vmap(_unit)(vectors))))
+    vectors = jax.vmap(optax.tree.where)(real, vectors, jax.vmap(_unit)(fresh))
+    # One pass leaves errors that it has itself magnified. A second removes them.
+    return jax.lax.fori_loop(0, 2, lambda _, v: orthonormal(outside_basis(v))[0], vectors)
 
 
 def _length(vector: Vector) -> jax.Array:

@@ -72,9 +72,11 @@ def hessian(loss_fn: Loss, params: optax.Params) -> Operator:
     derivative = _derivative(gradient, weights)
 
     def product(vector: Vector) -> Vector:
-        # Scale the largest entry to 1, so that the vector does not underflow in float16.
-        peak = jnp.stack([jnp.max(abs(leaf), initial=0) for leaf in vector]).max()
-        peak = jnp.where(peak > 0, peak, 1)
+        peak = jnp.ones((), real_type(vector))
+        if any(leaf.dtype == jnp.float16 for leaf in weights):
+            # Scale the largest entry to 1, so that the vector does not underflow.
+            largest = jnp.stack([jnp.max(abs(leaf), initial=0) for leaf in vector]).max()
+            peak = jnp.where(largest > 0, largest, peak)
         image = derivative(
             [(v / peak).astype(w.dtype) for v, w in zip(vector, weights, strict=True)]
         )

@@ -20,6 +20,8 @@ from optax_ada.dynamics._vectors import finite_or_zero, floats_of
 _Step: TypeAlias = Callable[[Vector, Vector, optax.OptState], tuple[Vector, optax.OptState]]
 """Takes gradients, weights and a state. Returns updates and a state."""
 
+# These change their rule from step to step, or with the size of the weights.
+_UNMODELLED = optax.MultiStepsState, optax.LookaheadState, optax.FactoredState
 _SECOND_MOMENTS = frozenset({"nu", "nu_max", "sum_of_squares"})
 # A second moment beside which any epsilon vanishes.
 _LARGE = 2.0**40
@@ -49,9 +51,17 @@ class Response(NamedTuple):
 
 def measure(
     loss_fn: Loss, params: optax.Params, tx: optax.GradientTransformation, state: optax.OptState
-) -> Response:
-    """The response of the update that `tx` is about to make."""
-    state = _in_full_precision(_shaped_as_init(state, tx, params))
+) -> Response | None:
+    """The response of the update that `tx` is about to make, or None if it is no such filter."""
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"tx must be an Optax transformation; got a {type(tx).__name__}. For an nnx.Optimizer, "
+            "pass optimizer.tx and optimizer.opt_state."
+        )
+    initial = jax.eval_shape(tx.init, params)
+    if any(_holds(initial, kind) for kind in _UNMODELLED):
+        return None
+    state = _in_full_precision(_shaped_as(initial, state))
     structure = jax.tree.structure(params)
     value, grads = jax.value_and_grad(loss_fn)(params)
     weights, gradient = (
@@ -85,24 +95,15 @@ def measure(
         [r[2] * _momentum(r) for r in to_gradient],
         scale=[r[0] for r in to_gradient],
     )
-    # These two change their rule from step to step, or with the size of the weights.
-    unmodelled = _holds(state, optax.MultiStepsState) or _holds(state, optax.FactoredState)
-    responds = optax.tree.sum(alternating) > 0
-    valid = separate & one_momentum & responds & (not unmodelled)
     rate = _learning_rate(step, state, weights)
+    responds = (optax.tree.sum(alternating) > 0) & (rate > 0)
+    valid = separate & one_momentum & responds
     return Response(steady, alternating, _total(to_weights, -1), rate, valid)
 
 
-def _shaped_as_init(
-    state: optax.OptState, tx: optax.GradientTransformation, params: optax.Params
-) -> optax.OptState:
-    """The state's arrays in the containers of `tx.init`. NNX keeps them in its own."""
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(
-            f"tx must be an Optax transformation; got a {type(tx).__name__}. For an nnx.Optimizer, "
-            "pass optimizer.tx and optimizer.opt_state."
-        )
-    expected, structure = jax.tree.flatten(jax.eval_shape(tx.init, params))
+def _shaped_as(initial: optax.OptState, state: optax.OptState) -> optax.OptState:
+    """The state's arrays in the containers of `initial`. NNX keeps them in its own."""
+    expected, structure = jax.tree.flatten(initial)
     leaves = list(map(jnp.asarray, jax.tree.leaves(state)))
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in expected]:
         raise ValueError("opt_state does not fit: it must come from tx.init(params) or tx.update.")
@@ -218,8 +219,8 @@ def _with_moments_at(state: optax.OptState, level: jax.Array) -> optax.OptState:
     def preset(node: optax.OptState) -> optax.OptState:
         if not _adapts(node):
             return node
-        # Optax's schedules have their own count. Ours share it with the bias correction, which
-        # at the first update ignores the mean logs. So the probe takes the second for the first.
+        # A large count ends Optax's bias correction. Our count also drives the schedules, so we
+        # lower the mean logs instead, which have an effect from a count of 1.
         if isinstance(node, ScaleByAmsgradState):
             node = node._replace(count=jnp.maximum(node.count, 1))
         elif "count" in node._fields and "e_g" not in node._fields:

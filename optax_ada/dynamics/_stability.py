@@ -74,6 +74,9 @@ def stability(
     weights = jax.tree.leaves(params)
     response = _response.measure(loss_fn, params, tx, opt_state)
     hessian = _hessian.hessian(loss_fn, params)
+    sharpness = top_eigenvalue(hessian, weights, iterations)
+    if response is None:
+        return Stability(sharpness, *jnp.full(3, jnp.nan, sharpness.dtype))
     through_gradient = _hessian.scaled(hessian, list(map(jnp.sqrt, response.alternating)))
 
     def pull_back(swing: Vector) -> Vector:
@@ -87,7 +90,6 @@ def stability(
     ratio, threshold = jnp.where(
         response.valid, jnp.stack([ratio, 2 * damping / response.rate]), jnp.nan
     )
-    sharpness = top_eigenvalue(hessian, weights, iterations)
     return Stability(sharpness, ratio * threshold, threshold, ratio)
 
 

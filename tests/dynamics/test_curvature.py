@@ -89,6 +89,13 @@ def test_eigenpairs_that_repeat_crowd_together_or_vanish():
     assert np.isnan(find(np.full(300, np.nan))[0]).all()
 
 
+@pytest.mark.parametrize("size", [1, 30, 60])
+def test_all_the_eigenpairs(size):
+    matrix = np.random.default_rng(size).normal(size=(size, size))
+    values, _ = jitted(dynamics.eigenpairs, lambda w: w @ matrix @ w, jnp.ones(size), count=size)
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(matrix + matrix.T)[::-1], atol=2e-4)
+
+
 def test_a_complex_weight_has_two_directions():
     def loss(z):
         return z.real**2 + 3 * z.imag**2

@@ -161,6 +161,7 @@ UNMODELLED = {
     "adafactor": slow(optax.adafactor(0.01)),
     "two momenta": slow(optax.chain(optax.sgd(0.01, 0.9), optax.ema(0.9, debias=False))),
     "accumulation": slow(optax.MultiSteps(optax.sgd(0.01), 3)),
+    "schedule-free": slow(optax.contrib.schedule_free_sgd(0.1)),
     "rate 0": slow(optax.sgd(0.0)),
 }
 
@@ -172,11 +173,23 @@ def test_no_ratio_is_given_where_it_would_be_wrong(tx):
 
 
 @pytest.mark.slow
-def test_an_optimizer_with_a_line_search():
-    system = dynamics.with_sharpness(sweeps.training(bowl, np.ones(3), optax.lbfgs))
+@pytest.mark.parametrize(
+    "optimizer", [optax.lbfgs, lambda learning_rate: optax.lookahead(optax.sgd(0.1), 2, 0.5)]
+)
+def test_a_sweep_without_a_ratio_has_not_diverged(optimizer):
+    system = dynamics.with_sharpness(sweeps.training(bowl, np.ones(3), optimizer))
     run = quiet_sweep(system, {"learning_rate": [1.0]}, steps=3, transient=2)
     assert run["sharpness"] == pytest.approx(3)
-    assert np.isnan(run["stability_ratio"])
+    assert np.isnan(run["stability_ratio"]) and run["diverged_at"] == -1
+
+
+def test_an_axis_of_the_loss_and_a_rate_that_is_no_axis():
+    system = sweeps.training(
+        lambda w, stiffness: stiffness * w * w / 2, 1.0, lambda: optax.sgd(0.1)
+    )
+    runs = quiet_sweep(dynamics.with_sharpness(system), {"stiffness": [2.0, 5.0]}, steps=1)
+    np.testing.assert_allclose(runs["preconditioned_sharpness"][:, 0], [2, 5], rtol=1e-5)
+    np.testing.assert_allclose(runs["stability_threshold"], 20, rtol=1e-5)
 
 
 @pytest.mark.slow
