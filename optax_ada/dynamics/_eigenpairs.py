@@ -141,7 +141,7 @@ def _combined(factors: jax.Array, stack: Vector) -> Vector:
 
 
 def _new_directions(vectors: Vector, basis: Vector, fresh: Vector) -> Vector:
-    """Orthonormal rows for what `vectors` add to `basis`, filled up from `fresh` if that is less."""
+    """Orthonormal rows for what `vectors` add to `basis`, with `fresh` to fill the rest."""
     eps = jnp.finfo(_hessian.real_type(vectors)).eps
 
     def outside_basis(vectors: Vector) -> Vector:

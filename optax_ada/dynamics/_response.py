@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ada._optimizers import CompensatedState, ScaleByAmsgradState
+from optax_ada._optimizers import CompensatedState, ScaleByAmsgradState, unpacked
 from optax_ada.dynamics import _hessian
 from optax_ada.dynamics._hessian import Loss, Vector
 from optax_ada.dynamics._vectors import finite_or_zero, floats_of
@@ -61,7 +61,7 @@ def measure(
     initial = jax.eval_shape(tx.init, params)
     if any(_holds(initial, kind) for kind in _UNMODELLED):
         return None
-    state = _in_full_precision(_shaped_as(initial, state))
+    state = _in_full_precision(unpacked(_shaped_as(initial, state)))
     structure = jax.tree.structure(params)
     value, grads = jax.value_and_grad(loss_fn)(params)
     weights, gradient = (

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from optax_ada.dynamics import _hessian, _response
 from optax_ada.dynamics._curvature import top_eigenvalue
@@ -111,7 +112,7 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
         raise TypeError("with_sharpness needs a system from sweeps.training or study.training.")
     training, iterations = system, whole_number("iterations", iterations, 1)
 
-    def observe(state: TrainingState, /, **point: object) -> dict[str, jax.Array]:
+    def observe(state: TrainingState, /, **point: object) -> dict[str, ArrayLike]:
         def loss(params: optax.Params) -> jax.Array:
             return training.full_loss(params, state.model_state, **point)
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from optax_ada.plot._regimes import with_bands
 from optax_ada.plot._scales import LINE, MARK, label_for, labelled_axes, set_y_range, value_range
-from optax_ada.plot._selection import is_numeric, over_one_axis, pick, run_label
+from optax_ada.plot._selection import axis_of_choices, over_one_axis, pick, run_label
 
 
 def loss(
@@ -22,7 +22,7 @@ def loss(
 
     Args:
         runs: A sweep over one axis, and optionally `seed`. A second axis of choices, such as
-            `convention`, gets a curve for each.
+            `convention` or a table, gets a curve for each.
         variable: What to draw.
         suggestion: A rate to mark, such as `dynamics.suggest_learning_rate` returns.
         ax: Where to draw.
@@ -38,8 +38,8 @@ def loss(
     """
     values = pick(runs, variable)
     final = values.isel(step=-1) if "step" in values.dims else values
-    choices = [dim for dim in final.dims if final.sizes[dim] > 1 and not is_numeric(final[dim])][:1]
-    final, axis = over_one_axis(final, pooled=("seed", *map(str, choices)))
+    choices = axis_of_choices(final, pooled=("seed",))
+    final, axis = over_one_axis(final, pooled=("seed", *choices))
     grid = final[axis].values
     ax = labelled_axes(ax, axis, grid, f"final {variable}")
     shown, failed = [], np.zeros(len(grid), bool)

@@ -1,11 +1,12 @@
 """Picks what to draw out of a result."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
 import numpy as np
 import xarray as xr
 
+Dim = TypeVar("Dim", bound=Hashable)
 Result = TypeVar("Result", xr.Dataset, xr.DataArray)
 
 
@@ -40,9 +41,17 @@ def by_column(values: xr.DataArray, dim: Hashable) -> tuple[xr.DataArray, str]:
     if len(varied) > 1:
         raise ValueError(
             f"The rows of the table {dim!r} differ in {varied}. Choose the one to draw against "
-            f"with .swap_dims({dim}={varied[0]!r})."
+            f"with .swap_dims({dim}={varied[0]!r}).reset_coords(drop=True)."
         )
     return values.swap_dims({dim: varied[0]}), varied[0]
+
+
+def axis_of_choices(values: xr.DataArray, pooled: tuple[str, ...]) -> list[str]:
+    """Of two axes, the one that holds strings or else a table, in a list. Otherwise no axis."""
+    dims = [str(dim) for dim, size in values.sizes.items() if size > 1 and dim not in pooled]
+    named = [dim for dim in dims if not is_numeric(values[dim])]
+    tables = [dim for dim in dims if _varied_columns(values, dim)]
+    return (named + tables)[:1] if len(dims) == 2 else []
 
 
 def is_numeric(coordinate: xr.DataArray) -> bool:
@@ -53,7 +62,7 @@ def rising(result: Result, axis: str) -> Result:
     return result if (np.diff(result[axis].astype(float)) >= 0).all() else result.sortby(axis)
 
 
-def run_label(result: xr.Dataset | xr.DataArray, index: dict[Hashable, int]) -> str:
+def run_label(result: xr.Dataset | xr.DataArray, index: Mapping[Dim, int]) -> str:
     """Names one run by its value on each axis of `index`, or by its row of a table."""
     names = [name for dim in index for name in _varied_columns(result, dim) or [str(dim)]]
     values = {name: result[name].isel(index, missing_dims="ignore").item() for name in names}
@@ -64,8 +73,12 @@ def run_label(result: xr.Dataset | xr.DataArray, index: dict[Hashable, int]) -> 
 
 
 def _varied_columns(result: xr.Dataset | xr.DataArray, dim: Hashable) -> list[str]:
-    """The columns that vary along `dim`, if it is a table: an axis with no values of its own."""
-    if dim in result.coords:
+    """The columns that vary along `dim`, if it is a table: its rows are numbered or named."""
+    if result[dim].dtype.kind == "f":
         return []
-    columns = {str(name): column for name, column in result.coords.items() if column.dims == (dim,)}
+    columns = {
+        str(name): column
+        for name, column in result.coords.items()
+        if column.dims == (dim,) and name != dim
+    }
     return [name for name, column in columns.items() if len(set(column.values.tolist())) > 1]

@@ -17,9 +17,12 @@ class Network:
         widths = [PIXELS] * whole_number("hidden_layers", hidden_layers, 0) + [1]
         self.weights = [2 * generator.random_sample((PIXELS, width)) - 1 for width in widths]
 
+    def initial_weights(self) -> list[jax.Array]:
+        return list(map(jnp.asarray, as_jax(self.weights)))
+
     def forward(self, weights: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
         """Every layer's activations, from the inputs on, and the outputs' residuals."""
-        inputs, targets = as_jax(self._data)
+        inputs, targets = map(jnp.asarray, as_jax(self._data))
         layers = [inputs]
         for matrix in weights:
             layers.append(jax.nn.sigmoid(layers[-1] @ matrix))

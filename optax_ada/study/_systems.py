@@ -1,21 +1,22 @@
 """Three ways to train the paper's network. Each observes `error` and `output_weight`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from optax_ada import sweeps
 from optax_ada._optimizers import hyperparameters, scale_by_amsgrad
 from optax_ada.study._network import Network, observables
-from optax_ada.sweeps import as_jax, name_of
+from optax_ada.sweeps import name_of
 
 _Scalar = float | jax.Array
 _Arrays = list[jax.Array]
-_Seen = dict[str, jax.Array]
+_Seen = Mapping[str, ArrayLike]
 _WeightsAndMoments = tuple[_Arrays, optax.OptState]
 
 
@@ -76,7 +77,7 @@ def as_printed(*, digit: int = 0, seed: int = 1) -> sweeps.System:
         return scale_by_amsgrad(b1, b2, eps=0.0, eps_root=1e-8, max_scope="leaf")
 
     def init(**point: object) -> _WeightsAndMoments:
-        weights = as_jax(network.weights)
+        weights = network.initial_weights()
         return weights, rule().init(network.forward(weights)[0][1:-1])
 
     def step(
@@ -136,7 +137,7 @@ def reconstructed(*, digit: int = 0, seed: int = 1) -> sweeps.System:
         return weights, observables(residuals, weights)
 
     return sweeps.System(
-        lambda **point: as_jax(network.weights),
+        lambda **point: network.initial_weights(),
         step,
         position=lambda weights: weights,
         check=_check,

@@ -136,7 +136,9 @@ def test_narrow_weights_and_state(optimizer, storage):
     expected = stability(wide, *trained(wide, jnp.ones(3), 5))
     found = stability(narrow, *trained(narrow, jnp.ones(3, dtype), 5))
     np.testing.assert_allclose(found, expected, rtol=0.05)
-    assert found.threshold == pytest.approx(float(expected.threshold), rel=1e-3)
+    # Optax rounds its own momentum inside the update, where we cannot prevent it.
+    error = 0.01 if "mu_dtype" in options else 1e-3
+    assert found.threshold == pytest.approx(float(expected.threshold), rel=error)
 
 
 @pytest.mark.slow
