@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 import xarray as xr
 
 from optax_ada import dynamics, plot, sweeps
@@ -156,3 +157,27 @@ def test_sharpness_is_drawn_under_its_threshold():
     np.testing.assert_allclose(many.lines[1].get_ydata(), 2 / rates, 1e-4)
     with pytest.raises(ValueError, match="with_sharpness"):
         plot.sharpness(runs[["loss"]])
+
+
+def test_tuning_sets_stopped_and_diverged_trials_apart():
+    def optimizer(rate, momentum, nesterov):
+        return optax.sgd(rate, momentum if nesterov is not None else None, bool(nesterov))
+
+    system = sweeps.training(lambda w: 9 * w[0] ** 2 + w[1] ** 2 + 1, np.ones(2), optimizer)
+    space = {"rate": scipy.stats.loguniform(1e-4, 30), "momentum": scipy.stats.uniform(0, 0.9)}
+    space["nesterov"] = [None, True]
+    found = sweeps.tune(system, space, steps=90, trials=96, progress=False)
+    rate, momentum, nesterov = plot.tuning(found)
+    assert (rate.get_xscale(), momentum.get_xscale()) == ("log", "linear")
+    assert {label.get_text() for label in nesterov.get_xticklabels()} == {"None", "True"}
+    drawn, trials = {line.get_label(): line.get_xydata() for line in rate.lines}, found.trials
+    np.testing.assert_allclose(drawn["best"], [[found.best["rate"], found.score]])
+    for label, query in {
+        "finished": "steps == 90 and not diverged",
+        "stopped early": "steps < 90 and not diverged",
+        "diverged": "diverged",
+    }.items():
+        assert drawn[label][:, 0].tolist() == trials.query(query)["rate"].tolist() != []
+    assert rate.get_ylim()[0] < found.score < rate.get_ylim()[1] < 1e4
+    with pytest.raises(ValueError, match="one Axes for each"):
+        plot.tuning(found, ax=rate)

@@ -6,6 +6,7 @@ from optax_ada.plot._explore import explore
 from optax_ada.plot._regimes import regime_map
 from optax_ada.plot._sharpness import sharpness
 from optax_ada.plot._spectra import spectrogram, spectrum
+from optax_ada.plot._tuning import tuning
 
 __all__ = [
     "bifurcation",
@@ -16,4 +17,5 @@ __all__ = [
     "sharpness",
     "spectrogram",
     "spectrum",
+    "tuning",
 ]

@@ -1,0 +1,115 @@
+"""The trials of a search."""
+
+from collections.abc import Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from optax_ada.plot._curves import mark_diverged
+from optax_ada.plot._scales import (
+    LINE,
+    MARK,
+    Range,
+    is_geometric,
+    labelled_axes,
+    set_y_range,
+    value_range,
+)
+from optax_ada.plot._ticks import set_scale
+from optax_ada.sweeps import Tuning
+
+_PANELS_IN_A_ROW = 4
+
+
+def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndarray:
+    """Each trial's score against each hyper-parameter that `sweeps.tune` searched.
+
+    Trials that were stopped early are hollow and grey, since their scores come from fewer steps.
+    A star marks the best, and crosses along the top those that diverged.
+
+    Args:
+        found: What `sweeps.tune` returned.
+        ax: Where to draw: one Axes for each name in `found.searched`.
+
+    Returns:
+        An array of those Axes.
+
+    Example:
+        >>> import optax, scipy.stats
+        >>> from optax_ada import plot, sweeps
+        >>> system = sweeps.training(lambda w: w**2 + 1, 1.0, optax.sgd)
+        >>> space = {"learning_rate": scipy.stats.loguniform(1e-3, 10)}
+        >>> found = sweeps.tune(system, space, steps=9, trials=32, metric="loss", progress=False)
+        >>> plot.tuning(found)[0].get_xlabel()
+        'learning rate'
+    """
+    names, trials = list(found.searched), found.trials
+    panels = _panels(len(names)) if ax is None else np.array(ax, object).ravel()
+    if len(panels) != len(names):
+        raise ValueError(f"ax must hold one Axes for each of {names}; got {len(panels)}.")
+    scores, diverged = trials["score"].to_numpy(float), trials["diverged"].to_numpy(bool)
+    finished = (trials["steps"].to_numpy() == found.steps) & ~diverged
+    stopped = ~finished & ~diverged
+    sign = -1 if found.maximize else 1
+    best = np.argmin(np.where(finished, sign * scores, np.inf))
+    shown = _score_range(scores[~diverged], scores[finished], sign)
+    # A score beyond the range is drawn at its end, so that the trial is still seen.
+    heights = scores.clip(shown.low, shown.high)
+    for panel, name in zip(panels, names, strict=True):
+        labelled_axes(panel, name, None, found.metric)
+        x = _places(panel, trials[name])
+        hollow = {"color": "#888888", "mfc": "none", "ms": 3.5, "mew": 0.7}
+        panel.plot(x[stopped], heights[stopped], "o", label="stopped early", **hollow)
+        panel.plot(x[finished], heights[finished], "o", color=LINE, ms=4, label="finished")
+        panel.plot(x[best], heights[best], "*", color=MARK, ms=12, label="best")
+        mark_diverged(panel, x[diverged])
+        set_y_range(panel, shown)
+    panels[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+    return panels
+
+
+def _panels(count: int) -> np.ndarray:
+    if not count:
+        raise ValueError("There is nothing to draw: no hyper-parameter varied in this search.")
+    rows = -(-count // _PANELS_IN_A_ROW)
+    columns = -(-count // rows)
+    figure = plt.figure(figsize=(3 * columns + 1.5, 3.2 * rows), layout="constrained")
+    return np.array([figure.add_subplot(rows, columns, 1 + i) for i in range(count)], object)
+
+
+def _score_range(scores: np.ndarray, finished: np.ndarray, sign: int) -> Range:
+    """From the best score to the worst that is not on its way to infinity."""
+    costs = np.sort(sign * scores[np.isfinite(scores)])
+    typical = max(costs[len(costs) // 2], np.median(sign * finished))
+    kept = costs[costs <= typical + 20 * max(abs(typical), typical - costs[0])]
+    return value_range(sign * kept[[0, -1]])
+
+
+def _places(ax: Axes, column: pd.Series) -> np.ndarray:
+    """Where each trial goes along the x axis, which gets a scale and ticks to suit."""
+    if column.dtype.kind in "fiu" and column.nunique() > 8 and column.notna().all():
+        values = column.to_numpy(float)
+        # Later trials gather around the best, so only the first show how the space was sampled.
+        first = np.unique(values[: max(8, len(values) // 4)])
+        is_log = values.min() > 0 and values.max() > 10 * values.min() and is_geometric(first)
+        set_scale(ax.xaxis, "log" if is_log else "linear")
+        return values
+    ordered = column.sort_values() if column.dtype.kind in "fiub" else column
+    choices = list(dict.fromkeys(map(_choice_label, ordered)))
+    long = sum(map(len, choices)) > 24
+    ax.set_xticks(
+        range(len(choices)), choices, rotation=30 * long, ha="right" if long else "center"
+    )
+    ax.set_xlim(-0.5, len(choices) - 0.5)
+    # Spread the trials of one choice, or they would hide each other.
+    spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(column))
+    return np.array([choices.index(_choice_label(value)) for value in column]) + spread
+
+
+def _choice_label(value: object) -> str:
+    if isinstance(value, float):
+        # pandas stores None as NaN.
+        return "None" if np.isnan(value) else f"{value:g}"
+    return getattr(value, "__name__", str(value))
