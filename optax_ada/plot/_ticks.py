@@ -48,7 +48,7 @@ class _Locator(ticker.Locator):
         else:
             # Matplotlib leaves room for labels of four digits. Those of a zoom are twice as long.
             bins = room // 2 if isinstance(self.axis, XAxis) else room
-            locator = ticker.MaxNLocator(int(np.clip(bins, 2, 8)), steps=[1, 2, 5, 10])
+            locator = ticker.MaxNLocator(int(np.clip(bins, 3, 8)), steps=[1, 2, 5, 10])
         locator.set_axis(self.axis)
         return locator()
 
