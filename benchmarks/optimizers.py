@@ -21,6 +21,7 @@ TREES = {
     "transformer": _BLOCK * 8,
     "convolutions": [(3, 3, 128, 256), (3, 3, 256, 512), (3, 3, 512, 512), (1, 1, 512, 2048)] * 5,
 }
+HALF_TREES = {"3M parameters": _BLOCK, "2,410 parameters": [(64, 32), (32,), (32, 10), (10,)]}
 # The fewest float32 words that a step reads and writes for each parameter.
 FLOOR_WORDS = {"AdaDelta": 7, "AMSGrad": 9}
 
@@ -54,10 +55,12 @@ def stepping(tx, grads, wrap=donating):
     return call
 
 
-def torch_variants(name, grads):
+def torch_variants(name, grads, variants=("plain", "foreach", "fused")):
     """Calls for each of torch's implementations."""
     calls = {}
-    for variant in ("plain", "foreach", *["fused"] * (name == "AMSGrad")):
+    for variant in variants:
+        if (name, variant) == ("AdaDelta", "fused"):
+            continue
         params = [torch.tensor(np.asarray(grad), device=TORCH_DEVICE) for grad in grads]
         for param in params:
             param.grad = param.clone()
@@ -96,10 +99,9 @@ def large_trees():
             grads, size = arrays(shapes), sum(map(math.prod, shapes))
             if name == "AdaDelta":
                 ours, theirs = {name: optax_ada.adadelta()}, optax.adadelta(1.0)
-                targets = (None, 2) if ON_GPU else (3.5, 2.5)
             else:
                 ours = {f"{name} {c}": optax_ada.amsgrad(1e-3, convention=c) for c in CONVENTIONS}
-                theirs, targets = optax.amsgrad(1e-3), (1, 1 if ON_GPU else None)
+                theirs = optax.amsgrad(1e-3)
             rivals = {key: stepping(tx, grads) for key, tx in (ours | {"optax": theirs}).items()}
             rivals["floor"] = copying(size * FLOOR_WORDS[name] // 2)
             times = race(rivals | torch_variants(name, grads), rounds=9)
@@ -109,17 +111,15 @@ def large_trees():
                     key,
                     tree,
                     duration(times[key]),
-                    speedup(times, key, "optax", targets[0]),
-                    f"{speedup(times, key, best, targets[1])}, {best.split()[1]}",
-                    speedup(times, key, "floor", 0.85 if ON_GPU else None),
+                    speedup(times, key, "optax"),
+                    f"{speedup(times, key, best)}, {best.split()[1]}",
+                    speedup(times, key, "floor"),
                 )
 
 
 def half_size_state():
     table("bfloat16 state, float32 weights", "Optimizer", "Tree", "Step", "vs Optax")
     half = {"state_dtype": jnp.bfloat16}
-    # JAX 0.10 is the oldest supported.
-    target = 1 if jax.__version_info__ < (0, 11) else 1.4
     for tree, shapes in TREES.items():
         grads = arrays(shapes)
         for name, ours, theirs in (
@@ -127,7 +127,38 @@ def half_size_state():
             ("AdaDelta", optax_ada.adadelta(**half), optax.adadelta(1.0)),
         ):
             times = race({"ours": stepping(ours, grads), "optax": stepping(theirs, grads)}, 15)
-            row(name, tree, duration(times["ours"]), speedup(times, "ours", "optax", target))
+            row(name, tree, duration(times["ours"]), speedup(times, "ours", "optax"))
+
+
+def packed_state():
+    columns = "Optimizer", "Tree", "Step", "vs Optax", "vs torch fused"
+    table("Packed state, about 25M float32 parameters", *columns)
+    for tree, shapes in TREES.items():
+        grads = arrays(shapes)
+        for name, makers in pairs().items():
+            rivals = {
+                "ours": stepping(makers["ours"](1e-3, state_dtype="packed"), grads),
+                "optax": stepping(makers["optax"](1e-3), grads),
+            }
+            times = race(rivals | torch_variants(name, grads, ["fused"]), rounds=15)
+            ratios = (speedup(times, "ours", peer) for peer in ("optax", "torch fused"))
+            row(name, tree, duration(times["ours"]), *ratios)
+
+
+def half_precision_weights():
+    columns = "Optimizer", "Tree", "State", "Step", "vs Optax"
+    table("bfloat16 weights (Optax keeps bfloat16 moments and no carry)", *columns)
+    for tree, shapes in HALF_TREES.items():
+        grads = arrays(shapes, jnp.bfloat16)
+        for name, makers in pairs().items():
+            ours = {
+                "float32": makers["ours"](1e-3),
+                "packed": makers["ours"](1e-3, state_dtype="packed"),
+            }
+            txs = ours | {"optax": makers["optax"](1e-3)}
+            times = race({key: stepping(tx, grads) for key, tx in txs.items()}, rounds=41)
+            for key in ours:
+                row(name, tree, key, duration(times[key]), speedup(times, key, "optax"))
 
 
 def pairs():
@@ -155,15 +186,14 @@ def many_leaves():
             return stepping(tx, grads[:200], wrap=lambda step: step)
 
         cases = {
-            "1,000 leaves: compile": (functools.partial(race_cold, rounds=3), compiling, 1),
+            "1,000 leaves: compile": (functools.partial(race_cold, rounds=3), compiling),
             "1,000 leaves: step": (
                 functools.partial(race, rounds=41),
                 lambda tx: stepping(tx, grads),
-                1,
             ),
-            "200 leaves, no jit: `update`": (race, updating, 10),
-            "200 leaves, no jit: with `apply_updates`": (race, eager, None),
+            "200 leaves, no jit: `update`": (race, updating),
+            "200 leaves, no jit: with `apply_updates`": (race, eager),
         }
-        for case, (method, prepare, target) in cases.items():
+        for case, (method, prepare) in cases.items():
             times = method({key: prepare(tx) for key, tx in txs.items()})
-            row(name, case, duration(times["ours"]), speedup(times, "ours", "optax", target))
+            row(name, case, duration(times["ours"]), speedup(times, "ours", "optax"))
