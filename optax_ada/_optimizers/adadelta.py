@@ -19,7 +19,7 @@ from optax_ada._optimizers.precision import (
     expose_infinite,
     squared_modulus,
 )
-from optax_ada._optimizers.rounding import store
+from optax_ada._optimizers.rounding import fresh_noise, store
 from optax_ada._optimizers.storage import (
     Arrays,
     CheckedStateDType,
@@ -171,11 +171,13 @@ class _AdaDelta:
         e_g, e_x = moments
         squared = squared_modulus(clip_to_squarable(grad, e_g.dtype))
         real = squared.dtype
-        e_g = store(settings.e_g_decay.average(e_g, squared), e_g.dtype, count, 0)
+        # Under a steady gradient, any bias in e_g compounds in e_x, so the noise must be fresh.
+        e_g = store(settings.e_g_decay.average(e_g, squared), e_g.dtype, fresh_noise, count, 0)
         squared_step = (
             squared / (e_g.astype(real) + settings.eps) * (e_x.astype(real) + settings.eps)
         )
-        return e_g, store(settings.e_x_decay.average(e_x, squared_step), e_x.dtype, count, 1)
+        new_e_x = settings.e_x_decay.average(e_x, squared_step)
+        return e_g, store(new_e_x, e_x.dtype, fresh_noise, count, 1)
 
     def direction(self, grad: jax.Array, moments: Arrays, settings: _Settings) -> jax.Array:
         # The published direction, solved for in terms of the new moments. Reading the old e_x, or

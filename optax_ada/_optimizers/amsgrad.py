@@ -20,7 +20,7 @@ from optax_ada._optimizers.precision import (
     squared_modulus,
     widest_real,
 )
-from optax_ada._optimizers.rounding import store, written_first
+from optax_ada._optimizers.rounding import even_noise, store, written_first
 from optax_ada._optimizers.storage import (
     Arrays,
     CheckedStateDType,
@@ -259,8 +259,9 @@ class _Amsgrad:
         check_both_real_or_complex(grad, mu)
         clipped = clip_to_squarable(grad, nu.dtype)
         squared = squared_modulus(clipped)
-        mu = store(settings.b1.average(mu, expose_infinite(clipped, grad)), mu.dtype, count, 0)
-        nu = store(settings.b2.average(nu, squared), nu.dtype, count, 1)
+        new_mu = settings.b1.average(mu, expose_infinite(clipped, grad))
+        mu = store(new_mu, mu.dtype, even_noise, count, 0)
+        nu = store(settings.b2.average(nu, squared), nu.dtype, even_noise, count, 1)
         peak = jnp.max(nu, initial=0) if self.max_scope == "leaf" else nu
         if settings.nu_gain is not None:
             peak = (peak.astype(squared.dtype) * settings.nu_gain).astype(nu_max.dtype)

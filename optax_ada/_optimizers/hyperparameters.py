@@ -36,7 +36,7 @@ NON_NEGATIVE = Range("finite and >= 0", lambda value: 0 <= value < math.inf)
 
 
 def decay_range(state_dtype: CheckedStateDType, packed_limit: float) -> Range:
-    """A slower average than the limit would be lost in a packed moment's rounding."""
+    """In a packed moment, rounding noise would swamp an average slower than the limit."""
     if not isinstance(state_dtype, str):
         return DECAY
     # The margin admits the limit as float32 rounds it.

@@ -100,7 +100,7 @@ class AdaDeltaWords(_Words):
     def _pack(self, moments: Arrays, count: jax.Array) -> jax.Array:
         e_g, e_x = moments
         # With the same noise for both, their errors partly cancel in the ratio that is the step.
-        noise = fresh_noise(e_g.shape, count) >> 17
+        noise = fresh_noise(e_g.shape, count, 0) >> 17
         word = ((bits_of(e_g) + noise) >> 15) << 16 | (bits_of(e_x) + noise) >> 15
         return jnp.where(jnp.isnan(e_x), np.uint32(0xFF80FF80), word)
 
@@ -135,7 +135,7 @@ class AmsgradWords(_Words):
         fine = (nu * inverse_power(power) * 2**29).astype(jnp.int32).astype(jnp.uint32)
         nu_bits = (fine + (even_noise(nu.shape, count, 0) >> 12)) >> 20
         scaled = bits_of(mu * inverse_power(_root_of(power)) * (1 / _MU_SCALE))
-        size = ((scaled & ~_SIGN) + (fresh_noise(mu.shape, count) >> 13)) >> 9
+        size = ((scaled & ~_SIGN) + (fresh_noise(mu.shape, count, 0) >> 13)) >> 9
         word = scaled & _SIGN | peak | jnp.minimum(size, _MU) & _MU | nu_bits
         return jnp.where(jnp.isnan(mu) | jnp.isnan(nu_max), np.uint32(0x7FC00000), word)
 

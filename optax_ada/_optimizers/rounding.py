@@ -5,6 +5,8 @@ Rounding to a floating-point type differentiates as the identity does.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ _PLASTIC_RATIO = 0xC13FA9A9
 _ROOT_TWO = 0x6A09E667
 
 EXPONENT_BITS = np.uint32(0x7F800000)
+
+Noise: TypeAlias = Callable[[tuple[int, ...], jax.Array, int], jax.Array]
 
 
 def bits_of(x: jax.Array) -> jax.Array:
@@ -73,27 +77,30 @@ def even_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Arr
     return phase
 
 
-def fresh_noise(shape: tuple[int, ...], count: jax.Array) -> jax.Array:
+def fresh_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Array:
     """Like `even_noise`, but independent from step to step.
 
     A fast average falls into step with even noise, which biases it by a tenth of its last bit.
     """
-    mixed = count.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
+    mixed = even_noise((), count, stream)
     # MurmurHash3's finalizer.
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
     return even_noise(shape, count, 0) + mixed
 
 
-def store(moment: jax.Array, dtype: np.dtype, count: jax.Array, stream: int) -> jax.Array:
+def store(
+    moment: jax.Array, dtype: np.dtype, noise: Noise, count: jax.Array, stream: int
+) -> jax.Array:
     """Casts a moment to its stored type; to bfloat16, up or down so as to be right on average.
 
     Rounding to the nearest bfloat16 would undo each decay of under 0.2%.
     """
     if dtype != jnp.bfloat16:
         return moment.astype(dtype)
-    noise = even_noise(moment.shape, count, stream)
-    return written_first(_round_with_noise(moment.astype(jnp.float32), noise))
+    return written_first(
+        _round_with_noise(moment.astype(jnp.float32), noise(moment.shape, count, stream))
+    )
 
 
 def written_first(state: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_ada
-from tests.optimizers.support import descend
+from tests.optimizers.support import descend, first_fast
 
 STORED = Path(__file__).parents[1] / "stored"
 LAYOUTS = {
@@ -53,7 +53,7 @@ def resumed(layout, folder):
         return after(layout, 10, 20, checkpointer.restore(folder / layout, after(layout, 0, 0)))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", first_fast(reversed(LAYOUTS), 2))
 def test_resume_is_bitwise(layout, tmp_path):
     save(layout, tmp_path)
     chex.assert_trees_all_equal(resumed(layout, tmp_path), after(layout, 0, 20), strict=True)

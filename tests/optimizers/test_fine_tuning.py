@@ -11,6 +11,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import optax_ada
+from tests.optimizers.support import first_fast
 
 torch = pytest.importorskip("torch")
 
@@ -104,13 +105,14 @@ def test_groups_with_their_own_settings():
     assert_continues(*begun(model, adamw(groups)))
 
 
+@pytest.mark.slow
 def test_adadelta_groups():
     model = Model()
     assert_continues(*begun(model, torch.optim.Adadelta(layer_groups(model, rho=0.5))))
 
 
 @pytest.mark.parametrize("convert", [to_tree, by_iterating])
-@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("filtered", first_fast([True, False]))
 def test_frozen_layers(convert, filtered):
     model = Model()
     model.body.requires_grad_(False)
@@ -119,6 +121,7 @@ def test_frozen_layers(convert, filtered):
     assert_continues(*begun(model, adamw(named.values())), convert, names=list(named))
 
 
+@pytest.mark.slow
 def test_a_converter_that_needs_a_frozen_weights_shape():
     def convert(w):
         rows, columns = w["body.weight"].shape
@@ -143,6 +146,7 @@ def test_a_layer_thawed_at_step_10_under_a_scheduler():
     assert_continues(model, optimizer, scheduler=scheduler, learning_rate=schedule)
 
 
+@pytest.mark.slow
 def test_a_schedule_for_each_group():
     model = Model()
     optimizer = adamw(layer_groups(model))
@@ -189,7 +193,7 @@ def tied_to_tree(name):
 
 
 @pytest.mark.parametrize("name", ["embed.weight", "head.weight"])
-@pytest.mark.parametrize("with_weights", [False, True])
+@pytest.mark.parametrize("with_weights", first_fast([False, True]))
 def test_tied_weights_under_either_name(name, with_weights):
     model = Model(tied=True)
     model.body.weight.requires_grad_(False)
@@ -225,6 +229,7 @@ def test_joining_parameters_that_torch_treats_differently_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.slow
 def test_a_state_dict_keyed_by_name():
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
@@ -254,6 +259,7 @@ def test_bfloat16_tensors():
     chex.assert_trees_all_close(ours, converted(wide), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nnx_optimizer_continues_the_run():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

@@ -88,6 +88,12 @@ def test_packed_steps_at_any_scale_and_the_extreme_decays(scales, name, decays):
     assert_median_step_within(0.02, make, "packed", streams(*scales))
 
 
+@pytest.mark.parametrize("rho", first_fast([0.9, 0.5, 0.8, 0.99]))
+def test_bfloat16_adadelta_does_not_drift_under_steady_gradients(rho):
+    make = functools.partial(optax_ada.adadelta, rho=rho)
+    assert_median_step_within(0.03, make, jnp.bfloat16, streams(-2, 1))
+
+
 @both_rules
 def test_bytes_for_each_weight(make):
     def size(state_dtype, dtype=jnp.float32):

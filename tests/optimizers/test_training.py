@@ -91,6 +91,7 @@ def test_equinox_model_with_a_mask(make, rate):
 
 
 @both
+@pytest.mark.slow
 def test_half_size_state_trains_as_well(make, rate):
     images, labels = digits.split()[1]
 

@@ -127,7 +127,7 @@ def _step(tx):
 )
 @pytest.mark.parametrize("dtype", first_fast([jnp.float32, jnp.bfloat16]))
 def test_a_donated_step_needs_no_temporaries(make, arguments, dtype):
-    tx = make(optax.cosine_decay_schedule(0.1, 100), **arguments)
+    tx = make(optax.cosine_decay_schedule(1.0, 100), **arguments)
     params = [jnp.ones(100_000, dtype), jnp.ones((3, 3, 100, 100), dtype)]
     arguments = params, tx.init(params), jax.tree.map(jnp.copy, params)
     compiled = _step(tx).lower(*arguments).compile()
