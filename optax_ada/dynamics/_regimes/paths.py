@@ -12,7 +12,8 @@ from optax_ada.dynamics import _series, _spectra
 _LONGEST_TAIL = 4096
 # The tail is cut into this many stretches, whose mean positions show a drift under swings or noise.
 _STRETCHES = 8
-_LONGEST_HALF_SWING = 64
+# One of these is near half the length of any swing of up to 128 steps.
+_LAGS = (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64)
 
 
 class Path(NamedTuple):
@@ -46,7 +47,7 @@ def measure(moves: np.ndarray) -> Path:
     positions, lengths = tail.cumsum(2), length(tail)
     amplitude = length(np.ptp(positions, axis=2))
     units = tail / np.where(lengths > 0, lengths, 1)
-    lags = range(1, min(_LONGEST_HALF_SWING, tail.shape[2] // 8) + 1)
+    lags = [lag for lag in _LAGS if 8 * lag <= tail.shape[2]]
     correlations = np.array([_overlap(tail, lag) for lag in lags]) / (lengths**2).sum(1)
     # In a stretch of even length, the two sides of a flip cancel.
     stretch = tail.shape[2] // (2 * _STRETCHES) * 2
