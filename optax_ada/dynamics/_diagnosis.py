@@ -75,11 +75,11 @@ def diagnose(
 
 def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
     """Each run's results, with its index into the rules as its `regime`."""
-    growth, moves, norms, first_norms, first_fits = map(np.asarray, runs.evidence)
-    diverged = runs.diverged_at >= 0
+    growth, moves, norms, first_norms, first_fits, holds_key = map(np.asarray, runs.evidence)
+    diverged, noisy = runs.diverged_at >= 0, runs.noisy or bool(holds_key.any())
     evidence = _regimes.gather(
         _regimes.Steps(
-            moves, norms, first_norms[:, 0], diverged, runs.position_dtypes, growth, runs.noisy
+            moves, norms, first_norms[:, 0], diverged, runs.position_dtypes, growth, noisy
         )
     )
     verdicts = _regimes.judge(evidence)

@@ -38,12 +38,12 @@ class Memory(NamedTuple):
     perturbation: Perturbation
     first_norm: jax.Array
     first_fit: jax.Array
-    # Kept only for a noisy system with a fit.
+    # Kept only for a noisy system.
     first_position: list[jax.Array]
 
 
 class MotionRecord(NamedTuple):
-    """What each step records. See `_regimes.Steps` for all but `first_fit`.
+    """What each step records. `_regimes.Steps` describes the first four.
 
     `first_fit` is the fit of the first position. For a noisy system it is measured again on each
     step's own batch, so that the luck of the first batch does not count as learning.
@@ -54,24 +54,22 @@ class MotionRecord(NamedTuple):
     norm: jax.Array | np.ndarray
     first_norm: jax.Array | np.ndarray
     first_fit: jax.Array | np.ndarray
+    holds_key: jax.Array | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class MotionProbe:
-    """Records a `MotionRecord`. `noisy` is the system's own flag."""
+    """Records a `MotionRecord`. `noisy` says that the system may draw batches."""
 
     noisy: bool
 
     def init(self, run: Run[State], state: State) -> Memory:
         perturbation, position = GrowthProbe().init(run, state), run.position(state)
-        has_key = any(
-            jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in jax.tree.leaves(state)
-        )
         return Memory(
             perturbation,
             first_norm=_norm(position),
             first_fit=jnp.full((), jnp.nan, float),
-            first_position=_position_leaves(run, state) if self.noisy or has_key else [],
+            first_position=_position_leaves(run, state) if self.noisy or _holds_key(state) else [],
         )
 
     def lead(
@@ -102,8 +100,18 @@ class MotionProbe:
             _norm(before),
             carried.first_norm,
             first_fit,
+            jnp.array(_holds_key(state)),
         )
         return new, seen, carried._replace(perturbation=perturbation), record
+
+
+def _holds_key(state: object) -> bool:
+    """Whether a leaf is a key, from `jax.random.key` or in the raw form of `PRNGKey`."""
+    return any(
+        jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        or (leaf.dtype == jnp.uint32 and leaf.shape == (2,))
+        for leaf in jax.tree.leaves(state)
+    )
 
 
 def _change(start: jax.Array, end: jax.Array) -> jax.Array:

@@ -133,3 +133,9 @@ def test_16_bit_weights_with_batches(dtype):
     assert report["fit"] == pytest.approx(
         1 - data.var(0).mean() / ((2 - data) ** 2).mean(), abs=0.02
     )
+
+
+def test_packed_moments_which_take_no_tangent_are_refused():
+    optimizer = functools.partial(optax_ada.amsgrad, state_dtype="packed")
+    with pytest.raises(TypeError, match=r"(?i)packed"):
+        diagnose(sweeps.training(lambda w: w**2, 1.0, optimizer), {"learning_rate": [0.1]})

@@ -104,3 +104,28 @@ def test_fit_ignores_the_luck_of_the_first_batch():
     least = np.linalg.lstsq(design, data[1])[1].item() / 64
     np.testing.assert_allclose(fit[0], 0, atol=1e-5)
     np.testing.assert_allclose(fit[1], 1 - least / loss(params, data), atol=0.03)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_in_the_state_is_noise_too(make_key):
+    def loss(w, key):
+        key, draw = jax.random.split(key)
+        return (w - jax.random.normal(draw)) ** 2, key
+
+    system = sweeps.training(loss, 1.0, optax.sgd, model_state=make_key(0))
+    report = diagnose(system, {"learning_rate": [1e-12, 0.1]})
+    assert report["regime"].values.tolist() == ["settled", "noisy"]
+    assert report["fit"][0] == pytest.approx(0, abs=1e-5)
+
+
+def test_scoring_the_first_weights_calls_no_callback():
+    calls = []
+
+    def loss(w, batch):
+        jax.debug.callback(calls.append, batch[0])
+        return jnp.mean((w - batch) ** 2)
+
+    system = sweeps.training(loss, 1.0, optax.sgd, data=np.arange(8.0), batch_size=2)
+    diagnose(system, {"learning_rate": [0.1]}, 64, 0)
+    jax.effects_barrier()
+    assert len(calls) == 64
