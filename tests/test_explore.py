@@ -107,7 +107,11 @@ def test_a_view_beyond_what_the_system_allows():
     ax.set_xlim(-1, 1)
     assert "learning_rate must be" in note(ax)
     assert darkness(ax, 0.5, 2) > 0 and darkness(ax, -0.5, 2) == 0
-    ax = plot.explore(LOGISTIC, {"r": (2.5, 4)}, **SPAN, ax=small_axes())
+    # The range ends at a value that is itself refused.
+    ax = plot.explore(system, {"learning_rate": 0.1, "b1": (0, 1)}, steps=50, ax=small_axes())
+    ax.set_xlim(0, 2)
+    assert "b1 must be" in note(ax)
+    ax = plot.explore(LOGISTIC, {"r": jax.numpy.array([2.5, 4])}, **SPAN, ax=small_axes())
     ax.set_xlim(5, 6)
     assert note(ax) == "Every run in view diverged."
 

@@ -66,7 +66,9 @@ class _Formatter(ticker.ScalarFormatter):
         span = _log_span(self.axis)
         if span < _NARROW:
             return super().__call__(x, pos)
-        return f"{x:g}" if span < _FEW_DECADES else f"$10^{{{np.log10(x):.0f}}}$"
+        power = np.log10(x).round()
+        is_decade = span >= _FEW_DECADES and np.isclose(x / 10**power, 1)
+        return f"$10^{{{int(power)}}}$" if is_decade else f"{x:g}"
 
     def get_offset(self) -> str:
         return super().get_offset() if _log_span(self.axis) < _NARROW else ""

@@ -54,7 +54,7 @@ class View:
     ):
         if not isinstance(ranges, Mapping):
             raise TypeError("ranges must map names to (low, high), as {'learning_rate': (0.1, 1)}.")
-        given = {name: np.ravel(np.array(value, object)).tolist() for name, value in ranges.items()}
+        given = {name: _as_list(value) for name, value in ranges.items()}
         self.fixed = {name: values for name, values in given.items() if len(values) == 1}
         self.ranges = {
             name: _checked_range(name, values) for name, values in given.items() if len(values) != 1
@@ -70,6 +70,7 @@ class View:
         # A redraw happens later, outside the caller's `with` blocks.
         self.dtype = jax.dtypes.canonicalize_dtype(float)
         self.matmul_precision = jax.default_matmul_precision.value
+        self._opened: dict[str, tuple[float, float]] = {}
         self._last: tuple[list[bytes], Sampled] | None = None
 
     def sample(self, *axes: np.ndarray) -> Sampled:
@@ -87,14 +88,15 @@ class View:
         try:
             runs = self._sweep(grid)
         except ValueError as error:
-            if self._last is None:
+            if not self._opened:
                 raise
             # The view has reached values that the system refuses, such as a negative rate.
             notes.append(f"Only the range that was opened is drawn. {error}")
-            kept = {name: values.clip(*self.ranges[name]) for name, values in grid.items()}
+            kept = {name: values.clip(*self._opened[name]) for name, values in grid.items()}
             runs = self._sweep(kept)
             inside = np.meshgrid(*(kept[name] == grid[name] for name in grid), indexing="ij")
             allowed = np.logical_and.reduce(inside)
+        self._opened = self._opened or {name: (v.min(), v.max()) for name, v in grid.items()}
         name = self.variable or ("loss" if len(grid) == 2 and "loss" in runs else None)
         chosen = pick(runs, name)
         elements = {dim: 0 for dim in chosen.dims if dim not in (*grid, "step")}
@@ -122,14 +124,22 @@ class View:
         return runs.squeeze(list(self.fixed))
 
 
-def _checked_range(name: str, values: list[float]) -> tuple[float, float]:
-    is_pair = len(values) == 2 and all(isinstance(value, numbers.Real) for value in values)
-    if not (is_pair and np.isfinite(values).all() and values[0] != values[1]):
+def _as_list(given: object) -> list[object]:
+    values = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+    return [
+        value.item() if isinstance(value, np.ndarray | jax.Array) and not value.ndim else value
+        for value in values
+    ]
+
+
+def _checked_range(name: str, values: list[object]) -> tuple[float, float]:
+    ends = sorted(float(value) for value in values if isinstance(value, numbers.Real))
+    if not (len(values) == len(set(ends)) == 2 and np.isfinite(ends).all()):
         raise ValueError(
             f"{name!r} must be a range (low, high) of two different numbers, or one fixed value; "
             f"got {values[:3]}{'...' * (len(values) > 3)}."
         )
-    return float(min(values)), float(max(values))
+    return ends[0], ends[1]
 
 
 def _too_coarse(name: str, pixels: np.ndarray) -> list[str]:
