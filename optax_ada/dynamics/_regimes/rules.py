@@ -22,9 +22,9 @@ def _is_chaotic(e: Evidence) -> np.ndarray:
 
 
 def _is_held(e: Evidence) -> np.ndarray:
-    # On a cycle the tangent's length swings with the phase, which hides a slow growth.
-    strongly = e.stretching.keeps_growing
-    return np.where(e.cycle.period == 1, e.stretching.repels, (e.cycle.period > 1) & strongly)
+    # Round a cycle the tangent grows and shrinks, so only a large net growth shows that it repels.
+    on_cycle = (e.cycle.period > 1) & e.stretching.keeps_growing
+    return on_cycle | ((e.cycle.period == 1) & e.stretching.repels)
 
 
 def _is_quasiperiodic(e: Evidence) -> np.ndarray:
