@@ -73,3 +73,10 @@ def test_a_stored_checkpoint_resumes(layout, tmp_path):
         chex.assert_trees_all_close(*carries, atol=16)
     ours, expected = (optax.tree.cast(tree, jnp.float32) for tree in trees)
     chex.assert_trees_all_close(ours, expected, rtol=slack, atol=slack / 10)
+
+
+def test_a_stored_carry_with_no_history_passes_the_check_of_16_bit_weights(tmp_path):
+    shutil.unpack_archive(STORED / "checkpoints-v1.zip", tmp_path)
+    ours = after("amsgrad-half", 20, 100, resumed("amsgrad-half", tmp_path))["params"]
+    expected = after("amsgrad-half", 0, 100)["params"]
+    chex.assert_trees_all_close(*optax.tree.cast((ours, expected), jnp.float32), atol=0.02)

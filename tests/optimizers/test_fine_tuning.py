@@ -240,6 +240,7 @@ def test_a_state_dict_keyed_by_name():
     assert_continues(model, optimizer, saved=get_optimizer_state_dict(model, optimizer))
 
 
+@pytest.mark.slow
 def test_bfloat16_tensors():
     def convert(w):
         return optax.tree.cast(to_tree(w), jnp.bfloat16)

@@ -10,10 +10,10 @@ import pytest
 import optax_ada
 from tests.optimizers.support import (
     MAKERS,
-    both_rules,
     descend,
     every_optimizer,
     every_storage,
+    first_fast,
     noisy_gradients,
     reference,
 )
@@ -73,7 +73,7 @@ def test_a_wrong_shape_is_named(make):
         tx.update(params, optax.amsgrad(1.0).init(params))
 
 
-@both_rules
+@pytest.mark.parametrize("make", first_fast([optax_ada.amsgrad, optax_ada.adadelta]))
 @every_storage
 def test_leaves_with_no_gradient_are_left_alone(make, state_dtype):
     tx = make(1.0, weight_decay=0.1, state_dtype=state_dtype)

@@ -117,6 +117,7 @@ def test_the_next_100_optax_steps_match(make, arguments, rate):
 
 
 @pytest.mark.parametrize("make", [optax.adadelta, optax.amsgrad])
+@pytest.mark.slow
 def test_an_optax_run_continues_with_packed_state(make):
     theirs = make(0.1)
     params, saved = descend(theirs, part(0), part(slice(50)))
@@ -141,6 +142,7 @@ def test_init_continues_an_optax_run_in_a_chain():
         tx.init({"other": params["bias"]})
 
 
+@pytest.mark.slow
 def test_an_nnx_optimizer_of_optax_continues_as_one_of_ours():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

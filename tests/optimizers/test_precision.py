@@ -39,7 +39,7 @@ def test_float16_gradients_for_float32_weights(make, value):
 
 @pytest.mark.parametrize("make", [MAKERS["adadelta"], MAKERS["torch"]], ids=["adadelta", "torch"])
 @narrow_types
-@pytest.mark.parametrize("wide_gradients", [False, True])
+@pytest.mark.parametrize("wide_gradients", first_fast([False, True]))
 def test_narrow_weights_keep_small_updates(make, dtype, wide_gradients):
     # The last weight stays among float16's subnormals.
     start = jnp.array([1.0, -3.0, 0.01, 2e-5], dtype)
@@ -134,7 +134,7 @@ def test_derivative_at_a_zero_gradient(make, jacobian):
 
 
 @every_optimizer
-@pytest.mark.parametrize("state_dtype", [None, jnp.bfloat16])
+@pytest.mark.parametrize("state_dtype", first_fast([None, jnp.bfloat16]))
 def test_gradient_of_a_hyperparameter(make, state_dtype):
     name, grads = "rho" if make is optax_ada.adadelta else "b1", noisy_gradients(5)
     grads[:, 0] = 0
@@ -161,7 +161,7 @@ def test_complex_gradients(make):
 
 
 @pytest.mark.parametrize("make", first_fast(MAKERS.values(), 2), ids=MAKERS)
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", first_fast([True, False]))
 def test_strict_promotion(make, x64):
     with (
         jax.enable_x64(x64),

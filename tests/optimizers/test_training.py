@@ -123,7 +123,7 @@ class Transformer(linen.Module):
     def __call__(self, images):
         x = linen.Dense(16)(images.reshape(-1, 8, 8))
         x += self.param("positions", linen.initializers.normal(0.5), (8, 16))
-        x += linen.SelfAttention(2)(linen.LayerNorm()(x))
+        x += linen.MultiHeadDotProductAttention(2)(linen.LayerNorm()(x))
         x += linen.Dense(16)(linen.gelu(linen.Dense(32)(linen.LayerNorm()(x))))
         return linen.Dense(10)(linen.LayerNorm()(x).mean(1))
 
