@@ -83,7 +83,7 @@ def fresh_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Ar
     A fast average falls into step with even noise, which biases it by a tenth of its last bit.
     """
     mixed = even_noise((), count, stream)
-    # MurmurHash3's finalizer.
+    # Scramble the count as MurmurHash3's finalizer does.
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         mixed = (mixed ^ mixed >> shift) * np.uint32(factor)
     return even_noise(shape, count, 0) + mixed

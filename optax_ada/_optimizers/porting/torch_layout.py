@@ -83,19 +83,16 @@ class _Converter:
             **{name: tuple(getattr(x, "shape", ())) for name, x in weights.items()},
             **{name: parameter.shape for name, parameter in run.parameters.items()},
         }
-        self._names = list(self._shapes)
         # Marks are values of bfloat16 where they fit, since converters often cast to it.
-        self._stride = 2**16 if len(self._names) < 15_000 else 2**8
-        self._marks = {name: self._mark(number) for number, name in enumerate(self._names)}
+        self._stride = 2**16 if len(self._shapes) < 15_000 else 2**8
+        self._marks = {name: self._mark(number) for number, name in enumerate(self._shapes)}
         self.ties: dict[Name, Name] = {}
 
     def sources(self, params: optax.Params) -> dict[Path, collections.Counter[Name]]:
         """For each leaf that the converter makes, how many values come from each name."""
         marked = {name: self._filled(name) for name in self._run.parameters}
-        leaves, shapes = (
-            self._convert(marked),
-            {path: np.shape(x) for path, x in by_path(params).items()},
-        )
+        leaves = self._convert(marked)
+        shapes = {path: np.shape(x) for path, x in by_path(params).items()}
         names = {float(mark): name for name, mark in self._marks.items()}
         found = {}
         for path, (label, leaf) in leaves.items():
