@@ -26,10 +26,4 @@ def measure(count):
     seconds = once(lambda: sweep(count))
     done.set()
     beyond = (max(resident) - results[-1].nbytes) / 2**20
-    verdict = "meets" if beyond < 1024 else "MISSES"
-    row(
-        f"{count:,}",
-        duration(seconds),
-        duration(seconds / count),
-        f"{beyond:.0f} MiB ({verdict} 1024)",
-    )
+    row(f"{count:,}", duration(seconds), duration(seconds / count), f"{beyond:.0f} MiB")

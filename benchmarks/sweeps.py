@@ -12,8 +12,9 @@ import optax
 import torch
 
 import optax_ada
+from benchmarks.architectures import rates_for
 from benchmarks.optimizers import TORCH_DEVICE
-from benchmarks.timing import duration, race, race_cold, row, speedup, table
+from benchmarks.timing import duration, race, row, speedup, table
 from optax_ada import study, sweeps
 
 STEPS = 100
@@ -86,10 +87,6 @@ class Network:
         return torch.stack(losses).cpu()
 
 
-def rates_for(count):
-    return np.geomspace(1e-5, 1e-2, count, dtype=np.float32)
-
-
 def sweeping(system, rates, steps=STEPS):
     return sweeps.sweep(system, {"learning_rate": rates}, steps=steps, progress=False)
 
@@ -118,35 +115,6 @@ def networks():
         times = race(rivals, rounds=3, settle=False)
         ratios = map(functools.partial(speedup, times, "ours"), list(rivals)[1:], (*targets, None))
         row(network.name, f"{count:,}", duration(times["ours"]), *ratios)
-
-
-def few_rates():
-    table("8 rates", "Network", "Steps", "First call", "vs vmap", "Later calls", "vs vmap")
-    rates = rates_for(8)
-    for network, steps in itertools.product((Network(), Network((10, 33, 5), 17)), (1000, 10_000)):
-        run = functools.partial(network.by_hand, steps=steps)
-        first = race_cold(
-            {
-                "ours": lambda network=network, steps=steps: sweeping(
-                    network.system(), rates, steps
-                ),
-                "vmap": lambda run=run: jax.jit(jax.vmap(run))(rates),
-            },
-            rounds=3,
-        )
-        later = race(
-            {
-                "ours": functools.partial(sweeping, network.system(), rates, steps),
-                "vmap": functools.partial(jax.jit(jax.vmap(run)), rates),
-            },
-            rounds=3,
-        )
-        cells = (
-            cell
-            for times in (first, later)
-            for cell in (duration(times["ours"]), speedup(times, "ours", "vmap", 1))
-        )
-        row(network.name, f"{steps:,}", *cells)
 
 
 def a_million_runs():

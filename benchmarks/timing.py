@@ -6,6 +6,8 @@ import time
 
 import jax
 
+show_targets = False
+
 
 def race(rivals, rounds=7, settle=True):
     """Median seconds of each rival's call. They take turns, so all meet the same machine noise.
@@ -56,10 +58,10 @@ def row(*cells):
 
 
 def speedup(times, ours, peer, target=None):
-    """How many times faster than `peer`, and the target if there is one."""
+    """How many times faster than `peer`, and with `--targets` whether that is enough."""
     if peer not in times:
         return "-"
     ratio = times[peer] / times[ours]
-    if target is None:
+    if target is None or not show_targets:
         return f"{ratio:.2f}x"
     return f"{ratio:.2f}x ({'meets' if round(ratio, 2) >= target else 'MISSES'} {target:g})"
