@@ -1,38 +1,85 @@
-"""The main job, and the package's shape."""
+"""The package's shape, and its reference page."""
 
 import ast
 import doctest
+import importlib.util
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-import matplotlib.image
 import pytest
 
 import optax_ada
 from optax_ada import dynamics, plot, study, sweeps
-from optax_ada.__main__ import main
 
 PACKAGE = Path(optax_ada.__file__).parent
 MODULES = [optax_ada, sweeps, dynamics, study, plot]
+# Each room, and the rooms that it may use.
+ROOMS = {
+    "__init__": {"_optimizers"},
+    "__main__": {"_cli"},
+    "_cli": {"_optimizers", "dynamics", "plot", "study", "sweeps"},
+    "_engine": {"_jaxpr"},
+    "_jaxpr": set(),
+    "_optimizers": set(),
+    "_version": set(),
+    "dynamics": {"_jaxpr", "_optimizers", "sweeps"},
+    "plot": {"dynamics", "sweeps"},
+    "study": {"_optimizers", "dynamics", "sweeps"},
+    "sweeps": {"_engine", "_version"},
+}
 
 
-def test_the_main_job(capsys):
-    main(["--count", "40", "--steps", "200", "--output", "out.png"])
-    printed = capsys.readouterr().out
-    assert printed.count("Learns best near") == 2
-    assert "drifting" in printed and "settled" in printed
-    assert 1e-3 < float(printed.split("Suggested learning rate: ")[1].split(". ")[0]) < 0.045
-    assert matplotlib.image.imread("out.png").std() > 0.05
+def imported_by(source, package):
+    """The dotted name of everything that the source imports, in any form and at any depth."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and re.search(
+            "import_module|__import__", ast.unparse(node.func)
+        ):
+            yield ast.literal_eval(node.args[0])
+
+
+def trespasses(source, room, package):
+    for name in imported_by(source, package):
+        top, other, *inside = [*name.split("."), "__init__"][: max(2, name.count(".") + 1)]
+        if top == "optax_ada" and other != room:
+            is_module = bool(inside) and any((PACKAGE / other).glob(f"{inside[0]}.py"))
+            is_module |= bool(inside) and (PACKAGE / other / inside[0]).is_dir()
+            if other not in ROOMS[room] or is_module:
+                yield name
+        elif room == "_engine" and top in ("optax", "pandas", "xarray"):
+            yield name
+
+
+def test_rooms_use_each_other_one_way_and_through_their_init():
+    for file in PACKAGE.rglob("*.py"):
+        parts = file.relative_to(PACKAGE).with_suffix("").parts
+        package = ".".join(["optax_ada", *parts[:-1]])
+        assert not list(trespasses(file.read_text(), parts[0], package)), file
 
 
 @pytest.mark.parametrize(
-    "flags", [["--range", "0", "1"], ["--steps", "5"], ["--output", "no/a.png"], ["--output", "a"]]
+    "line",
+    [
+        "import optax_ada",
+        "import optax_ada.dynamics",
+        "from optax_ada import dynamics as other",
+        "def late():\n    from ..dynamics import diagnose",
+        "from .. import plot",
+        "importlib.import_module('optax_ada.study')",
+        "from optax_ada._engine.plan import Plan",
+        "from optax_ada._engine import store",
+    ],
 )
-def test_bad_flags_are_named_before_any_work(flags, capsys):
-    with pytest.raises(SystemExit):
-        main(flags)
-    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
+def test_every_form_of_import_is_seen(line):
+    assert list(trespasses(line, "sweeps", "optax_ada.sweeps"))
 
 
 def test_importing_is_light_and_changes_no_setting():
@@ -47,30 +94,20 @@ assert before.items() <= jax.config.values.items()
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(
-    ("part", "allowed"),
-    [
-        ("_optimizers/**/*.py", {"_optimizers"}),
-        ("sweeps/**/*.py", {"sweeps"}),
-        ("dynamics/**/*.py", {"dynamics", "sweeps"}),
-        ("study/**/*.py", {"study", "sweeps", "_optimizers"}),
-        ("plot/**/*.py", {"plot"}),
-    ],
-)
-def test_imports_run_one_way(part, allowed):
-    imported = {
-        f"{node.module}.{alias.name}".split(".")[1]
-        for file in PACKAGE.glob(part)
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("optax_ada")
-        for alias in node.names
-    }
-    assert imported == allowed
-
-
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
-def test_every_public_name_has_an_example_and_is_in_the_reference(module):
+def test_every_public_name_has_an_example_and_a_row_with_its_parameters(module):
     reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-    for name in module.__all__:
-        assert doctest.DocTestParser().get_examples(getattr(module, name).__doc__), name
-        assert f"`{name}" in reference, name
+    section = reference.split(f"\n## {module.__name__.split('.')[-1]}\n")[1].split("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(\w+)(\(.*?\))?` \|", section, re.MULTILINE))
+    assert rows.keys() == set(module.__all__)
+    for name, listed in rows.items():
+        value = getattr(module, name)
+        assert doctest.DocTestParser().get_examples(value.__doc__), name
+        if listed:
+            parameters = ast.parse(f"def f{listed}: ...").body[0].args
+            names = [
+                each.arg
+                for each in (*parameters.args, *parameters.kwonlyargs, parameters.kwarg)
+                if each
+            ]
+            assert names == list(inspect.signature(value).parameters), name
