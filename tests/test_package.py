@@ -46,13 +46,18 @@ def imported_by(source, package):
             yield ast.literal_eval(node.args[0])
 
 
+def is_exported(room, name, *deeper):
+    """Whether the name is no module of the room, or one that its `__init__` offers."""
+    module = importlib.import_module(f"optax_ada.{room}")
+    is_offered = name in getattr(module, "__all__", ())
+    return not deeper and (is_offered or not inspect.ismodule(getattr(module, name)))
+
+
 def trespasses(source, room, package):
     for name in imported_by(source, package):
         top, other, *inside = [*name.split("."), "__init__"][: max(2, name.count(".") + 1)]
         if top == "optax_ada" and other != room:
-            is_module = bool(inside) and any((PACKAGE / other).glob(f"{inside[0]}.py"))
-            is_module |= bool(inside) and (PACKAGE / other / inside[0]).is_dir()
-            if other not in ROOMS[room] or is_module:
+            if other not in ROOMS[room] or (inside and not is_exported(other, *inside)):
                 yield name
         elif room == "_engine" and top in ("optax", "pandas", "xarray"):
             yield name
@@ -75,7 +80,7 @@ def test_rooms_use_each_other_one_way_and_through_their_init():
         "from .. import plot",
         "importlib.import_module('optax_ada.study')",
         "from optax_ada._engine.plan import Plan",
-        "from optax_ada._engine import store",
+        "from optax_ada._engine import plan",
     ],
 )
 def test_every_form_of_import_is_seen(line):

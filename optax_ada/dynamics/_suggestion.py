@@ -91,11 +91,12 @@ def suggest_learning_rate(
     if not alive.all(1).any():
         raise ValueError(_why_all_failed(runs, metric, axis))
 
-    def by_run(name: str) -> np.ndarray:
-        return runs[name].values.reshape(-1, runs.sizes["step"])
+    def by_rate(name: str) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return runs[name].values.mean(1)
 
-    losses = by_run("loss") if "loss" in runs else None
-    sign = -1 if higher_is_better(metric, maximize, by_run(metric), losses) else 1
+    losses = by_rate("loss") if "loss" in runs else None
+    sign = -1 if higher_is_better(metric, maximize, by_rate(metric), losses) else 1
     # From here on, lower is better.
     final = np.where(alive, sign * final, np.inf)
     scores, worst = final.mean(1), final.max(1)

@@ -3,10 +3,12 @@
 import re
 
 import numpy as np
+import scipy
 
 _COST_WORDS = {"loss", "error", "err", "cost", "mse", "rmse", "mae", "nll", "perplexity"}
 # The share of the records, those with the highest training loss, that stand for a bad model.
 _WORST_SHARE = 0.02
+_LEAST_RUNS, _CLEAR_AGREEMENT = 8, 0.6
 
 
 def higher_is_better(
@@ -38,7 +40,12 @@ def higher_is_better(
     if losses is None:
         is_cost = named_cost or _falls_with_time(values)
     else:
-        is_cost = _follows_the_loss(values[finite], np.asarray(losses, float)[finite], named_cost)
+        losses = np.asarray(losses, float)
+        last = finite[:, -1]
+        agreement = _agreement(values[last, -1], losses[last, -1])
+        is_cost = agreement > _CLEAR_AGREEMENT or _follows_the_loss(
+            values[finite], losses[finite], named_cost, agreement < -_CLEAR_AGREEMENT
+        )
     if not is_cost:
         raise ValueError(
             f"Is a higher {metric!r} better? Training does not lower it, as it would a loss. "
@@ -47,13 +54,16 @@ def higher_is_better(
     return False
 
 
-def _follows_the_loss(values: np.ndarray, losses: np.ndarray, named_cost: bool) -> bool:
+def _follows_the_loss(
+    values: np.ndarray, losses: np.ndarray, named_cost: bool, opposed: bool
+) -> bool:
     """Whether the metric is high where the training loss is, or is a loss that overfits."""
     order = np.argsort(losses)
     worst = order[-max(1, round(len(order) * _WORST_SHARE)) :]
     best = order[: max(1, len(order) // 4)]
     bad_value, bad_loss = np.median(values[worst]), np.median(losses[worst])
-    if np.array_equal(values, losses) or bad_value > np.quantile(values[best], 0.75):
+    is_high_with_it = not opposed and bad_value > np.quantile(values[best], 0.75)
+    if np.array_equal(values, losses) or is_high_with_it:
         return True
     # An overfitting loss rises as a score does. But it equals the training loss for a bad model,
     # and then either falls before it rises, or outgrows the range of an accuracy.
@@ -63,6 +73,13 @@ def _follows_the_loss(values: np.ndarray, losses: np.ndarray, named_cost: bool) 
         return True
     # Records of overfitting alone fit both readings. Only then does the name decide.
     return named_cost and bool(bad_value > bad_loss / 2)
+
+
+def _agreement(values: np.ndarray, losses: np.ndarray) -> float:
+    """The rank correlation over runs at one step. They share a batch, so no hard one misleads."""
+    if len(values) < _LEAST_RUNS or not (np.ptp(values) and np.ptp(losses)):
+        return 0.0
+    return float(scipy.stats.spearmanr(values, losses).statistic)
 
 
 def _falls_with_time(values: np.ndarray) -> bool:

@@ -89,7 +89,7 @@ def test_the_state_is_that_of_the_best_run():
         "rule": optax.sgd,
         "warm_up": stats.randint(1, 9),
     }
-    found = tuned(system, space, steps=20, trials=16, seeds=2, maximize=False)
+    found = tuned(system, space, steps=20, trials=16, seeds=2)
     assert found.metric == "held_out" and isinstance(found.best["warm_up"], int)
     again = sweeps.final_state(system, found.best, steps=20)
     chex.assert_trees_all_close(found.state, again, atol=1e-5)

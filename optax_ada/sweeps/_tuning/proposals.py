@@ -1,7 +1,7 @@
 """Where to try next, as places in the unit cube."""
 
 import numpy as np
-from scipy.stats import qmc
+import scipy
 
 from optax_ada.sweeps._tuning.space import Space
 
@@ -14,7 +14,7 @@ def spread_out(space: Space, count: int, random: np.random.RandomState) -> np.nd
     """Sobol points, any first few of which also cover the cube evenly."""
     sides = len(space.sides)
     # A shift, unlike SciPy's scrambling, is the same in every version, so resume folders last.
-    points = qmc.Sobol(sides, scramble=False).random_base2((count - 1).bit_length())
+    points = scipy.stats.qmc.Sobol(sides, scramble=False).random_base2((count - 1).bit_length())
     return (points[:count] + random.uniform(size=sides)) % 1
 
 

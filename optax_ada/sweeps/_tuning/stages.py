@@ -22,7 +22,7 @@ _DEFAULT_METRICS = "held_out", "loss"
 class Stage(NamedTuple, Generic[State]):
     """`scores` has the mean over the seeds for each trial, or NaN if any of them diverged.
 
-    `records` has a row for each trial and seed, and so has `states`.
+    `records` are means too. `states` has one for each trial and seed.
     """
 
     scores: np.ndarray
@@ -83,7 +83,12 @@ class Stages(Generic[State]):
         diverged = (outcome.diverged_at != _engine.NEVER) & (outcome.diverged_at <= steps)
         last = outcome.records[self.metric][:, -1].astype(float)
         scores = np.where(diverged | ~np.isfinite(last), np.nan, last).reshape(-1, self.seeds)
-        return Stage(scores.mean(1), outcome.records, outcome.states)
+        with np.errstate(all="ignore"):
+            means = {
+                name: values.reshape(len(points), self.seeds, -1).mean(1)
+                for name, values in outcome.records.items()
+            }
+        return Stage(scores.mean(1), means, outcome.states)
 
     def _wanted(self, records: _engine.Records[_engine.Arrays]) -> _engine.Arrays:
         arrays = {**records.seen, **records.observed}

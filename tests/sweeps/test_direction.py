@@ -66,3 +66,11 @@ def test_what_the_user_says_and_values_that_cannot_rank():
     assert not higher_is_better("x", None, values * np.nan, None)
     with pytest.raises(TypeError, match="maximize must be"):
         higher_is_better("x", "min", values, None)
+
+
+def test_a_hard_batch_does_not_make_a_loss_look_like_a_score():
+    gains = np.c_[np.zeros(20), np.geomspace(1e-4, 0.02, 20)]
+    batch_losses = [0.4, 0.9] - gains
+    assert not higher_is_better("held_out", None, 0.6 - gains, batch_losses)
+    with pytest.raises(ValueError, match="maximize"):
+        higher_is_better("hits", None, 0.1 + gains, batch_losses)
