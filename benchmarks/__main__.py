@@ -7,23 +7,44 @@ import platform
 
 import jax
 
-from benchmarks import dynamics, interfaces, optimizers, sweeps, timing, tools
+from benchmarks import (
+    architectures,
+    curvature,
+    dynamics,
+    interfaces,
+    monitoring,
+    optimizers,
+    sweeps,
+    timing,
+    tools,
+    tuning,
+)
 
 SECTIONS = {
     "step": optimizers.large_trees,
+    "packed": optimizers.packed_state,
     "half": optimizers.half_size_state,
+    "bfloat16": optimizers.half_precision_weights,
     "leaves": optimizers.many_leaves,
     "interfaces": interfaces.every_interface,
     "sweeps": sweeps.networks,
-    "few": sweeps.few_rates,
+    "models": architectures.other_models,
+    "map": architectures.scalar_map,
+    "single": architectures.single_runs,
+    "few": architectures.few_rates,
     "million": sweeps.a_million_runs,
+    "tuning": tuning.against_optuna,
     "dynamics": dynamics.diagnosis,
+    "monitor": monitoring.monitoring,
+    "curvature": curvature.curvature_and_zoom,
     "tools": tools.everything_else,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
-chosen = parser.parse_args().sections or list(SECTIONS)
+parser.add_argument("--targets", action="store_true", help="say which speed targets are met")
+flags = parser.parse_args()
+chosen, timing.show_targets = flags.sections or list(SECTIONS), flags.targets
 if unknown := set(chosen) - set(SECTIONS):
     parser.error(f"unknown sections: {', '.join(unknown)}")
 

@@ -20,7 +20,7 @@ MODULES = [optax_ada, sweeps, dynamics, study, plot]
 ROOMS = {
     "__init__": {"_optimizers"},
     "__main__": {"_cli"},
-    "_cli": {"_optimizers", "dynamics", "plot", "study", "sweeps"},
+    "_cli": {"__init__", "_optimizers", "dynamics", "plot", "study", "sweeps"},
     "_engine": {"_jaxpr"},
     "_jaxpr": set(),
     "_optimizers": set(),

@@ -118,7 +118,8 @@ def _checked(
                 f"The grid's numbers ({', '.join(grid.traced)}) are traced, so Python cannot "
                 "branch on them or use them as shapes. Wrap such an axis in sweeps.static(...), "
                 "which compiles a program for each value. For a schedule, scale one whose peak "
-                "is 1: lambda t: learning_rate * schedule(t)."
+                "is 1: lambda t: learning_rate * schedule(t). Flax's Dropout branches on its rate: "
+                "use static, or multiply by jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate)."
             )
         raise
     except Exception as error:
