@@ -30,7 +30,13 @@ class MonitorState(NamedTuple):
 
 
 class Regime(NamedTuple):
-    """What `regime` found: a regime as from `diagnose`, its period or 0, and the reason."""
+    """What `regime` found: a regime as from `diagnose`, its period or 0, and the reason.
+
+    Example:
+        >>> from optax_ada import dynamics
+        >>> dynamics.regime(dynamics.monitor().init(1.0)).regime
+        'undetermined'
+    """
 
     regime: str
     period: int

@@ -49,7 +49,7 @@ def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndar
     panels = _panels(len(names)) if ax is None else np.array(ax, object).ravel()
     if len(panels) != len(names):
         raise ValueError(f"ax must hold one Axes for each of {names}; got {len(panels)}.")
-    scores, diverged = trials["score"].to_numpy(float), trials["diverged"].to_numpy(bool)
+    scores, diverged = trials["score"].to_numpy(float), trials["score"].isna().to_numpy()
     finished = (trials["steps"].to_numpy() == found.steps) & ~diverged
     stopped = ~finished & ~diverged
     sign = -1 if found.maximize else 1

@@ -16,7 +16,7 @@ from optax_ada import _engine
 from optax_ada.sweeps._system import name_of
 
 # Among many random values, a few round to the same float32 by chance.
-_MOST_MERGED = 0.01
+_MOST_MERGED_BY_CHANCE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,24 +117,46 @@ def _traced_column(name: str, values: np.ndarray) -> Column:
         raise ValueError(
             f"Grid axis {name!r} must hold values that are finite in {dtype}; "
             f"got {values[bad][0]} at index {bad.argmax()}."
+            + (
+                " A DataFrame turns None into NaN: a list of dicts keeps it."
+                if np.isnan(values).any()
+                else ""
+            )
         )
-    if rounded.itemsize < values.itemsize and values.dtype.kind == "f":
-        _check_distinct(name, values, rounded)
     return Column(values, rounded)
 
 
-def _check_distinct(name: str, values: np.ndarray, rounded: np.ndarray) -> None:
-    if (rounded[1:] > rounded[:-1]).all():
+def check_distinct(dim: str, columns: Sequence[Column]) -> None:
+    """Refuses an axis whose points become the same when they are rounded for the program."""
+    floats = [(own.labels, own.traced) for own in columns if own.traced is not None]
+    if all(
+        rounded.itemsize >= given.itemsize or given.dtype.kind != "f" for given, rounded in floats
+    ):
         return
-    ordered = np.sort(values)
-    # Values as close as 0.3 and 0.1 + 0.2 are meant to be the same.
-    distinct = 1 + np.count_nonzero(np.diff(ordered) > 4 * np.spacing(abs(ordered[1:])))
-    if (left := len(np.unique(rounded))) < (1 - _MOST_MERGED) * distinct:
+    if any((rounded[1:] > rounded[:-1]).all() for _, rounded in floats):
+        return
+    given = [_codes(own.labels) for own in columns]
+    got = [_codes(own.labels if own.traced is None else own.traced) for own in columns]
+    distinct, left = (len(np.unique(_row_codes(each))) for each in (given, got))
+    in_order = len(given) == 1 and len(np.unique(np.sign(np.diff(given[0]))).nonzero()[0]) == 1
+    if left < distinct * (1 if in_order else 1 - _MOST_MERGED_BY_CHANCE):
         raise ValueError(
-            f"Grid axis {name!r} has {distinct:,} different values, but {rounded.dtype} can tell "
-            f"only {left:,} apart. Run the sweep inside `with jax.enable_x64():`, or use fewer "
-            "values or a wider range."
+            f"Grid axis {dim!r} has {distinct:,} different values, but float32 can tell only "
+            f"{left:,} apart. Run the sweep inside `with jax.enable_x64():`, or use fewer values "
+            "or a wider range."
         )
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    """Numbers the distinct values in order. Those as close as 0.3 and 0.1 + 0.2 count as one."""
+    ordered, codes = np.unique(values, return_inverse=True)
+    if values.dtype != np.float64:
+        return codes
+    return np.r_[0, np.cumsum(np.diff(ordered) > 4 * np.spacing(abs(ordered[1:])))][codes]
+
+
+def _row_codes(codes: Sequence[np.ndarray]) -> np.ndarray:
+    return functools.reduce(lambda rows, own: _codes(rows * len(own) + own), codes)
 
 
 def _static_column(name: str, items: list[object]) -> Column:
@@ -163,8 +185,8 @@ def plain(name: str, item: object) -> Hashable:
         raise ValueError(f"Grid axis {name!r} has a missing value (NaN).")
     if not isinstance(item, Hashable):
         raise TypeError(
-            f"Grid axis {name!r} holds a {type(item).__name__}, which can change and so cannot "
-            "stand for a program. Sweep over names, and look the value up in your function."
+            f"{name!r} holds a {type(item).__name__}, which can change and so cannot stand for a "
+            "program. Give a name for it, and look the value up in your function."
         )
     return item
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import chex
 import jax
@@ -16,13 +17,15 @@ from optax_ada.sweeps._observables import Recorded, recorded
 from optax_ada.sweeps._system import Observables, State, System
 from optax_ada.sweeps._training import TrainingSystem
 
+AnySystem = TypeVar("AnySystem", bound=System)
+
 _adapted: "weakref.WeakKeyDictionary[System, dict[Hashable, _engine.System]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
 def adapted(
-    system: System, key: Hashable, adapt: Callable[[System], _engine.System]
+    system: AnySystem, key: Hashable, adapt: Callable[[AnySystem], _engine.System]
 ) -> _engine.System:
     """The engine's form of a system, which is kept with its programs while the system lives."""
     if not isinstance(system, System):
@@ -87,12 +90,21 @@ def prepared(
         points = points.with_static(system.static_names)
     try:
         return _checked(system, form, points, ask)
-    except jax.errors.TracerBoolConversionError:
-        # Flags are traced, so that one program serves both values, unless Python branches on one.
-        flags = [name for name, values in points.traced.items() if values.dtype == jnp.bool_]
-        if not flags:
+    except TypeError as error:
+        # Flags and single values cost at most one more program as Python values, so they need no
+        # mark. They are traced if they can be, so that another value needs no compile.
+        cheap = [
+            name
+            for name, values in points.traced.items()
+            if values.dtype == jnp.bool_ or len(values) == 1
+        ]
+        if not (cheap and _needs_python_values(error)):
             raise
-        return _checked(system, form, points.with_static(flags), ask)
+        return _checked(system, form, points.with_static(cheap), ask)
+
+
+def _needs_python_values(error: TypeError) -> bool:
+    return isinstance(error, jax.errors.JAXTypeError) or "Tracer" in str(error)
 
 
 def _checked(
@@ -113,13 +125,14 @@ def _checked(
     try:
         _engine.trace(form, request)
     except TypeError as error:
-        if isinstance(error, jax.errors.JAXTypeError) or "Tracer" in str(error):
+        if _needs_python_values(error):
             error.add_note(
                 f"The grid's numbers ({', '.join(grid.traced)}) are traced, so Python cannot "
                 "branch on them or use them as shapes. Wrap such an axis in sweeps.static(...), "
                 "which compiles a program for each value. For a schedule, scale one whose peak "
                 "is 1: lambda t: learning_rate * schedule(t). Flax's Dropout branches on its rate: "
-                "use static, or multiply by jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate)."
+                "give it a few static rates, or sweep any rate by multiplying with "
+                "jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate) yourself."
             )
         raise
     except Exception as error:

@@ -37,14 +37,20 @@ def higher_is_better(
         return False  # The direction cannot change a ranking.
     words = set(re.findall("[a-z]+", metric.lower()))
     named_cost = bool(words & _COST_WORDS) and values[finite].min() >= 0
+    trend = _trend(values)
     if losses is None:
-        is_cost = named_cost or _falls_with_time(values)
+        is_cost = named_cost or trend < 0
+    elif np.array_equal(values[finite], losses[finite]):
+        is_cost = True
+    elif trend > 0 and not named_cost:
+        is_cost = False
     else:
-        losses = np.asarray(losses, float)
-        last = finite[:, -1]
+        losses, last = np.asarray(losses, float), finite[:, -1]
         agreement = _agreement(values[last, -1], losses[last, -1])
+        # A score can be decent where the loss is huge, so being high there is not enough alone.
+        is_backed = agreement > 0 or (trend < 0 and agreement > -_CLEAR_AGREEMENT)
         is_cost = agreement > _CLEAR_AGREEMENT or _follows_the_loss(
-            values[finite], losses[finite], named_cost, agreement < -_CLEAR_AGREEMENT
+            values[finite], losses[finite], named_cost, is_backed
         )
     if not is_cost:
         raise ValueError(
@@ -55,15 +61,14 @@ def higher_is_better(
 
 
 def _follows_the_loss(
-    values: np.ndarray, losses: np.ndarray, named_cost: bool, opposed: bool
+    values: np.ndarray, losses: np.ndarray, named_cost: bool, is_backed: bool
 ) -> bool:
     """Whether the metric is high where the training loss is, or is a loss that overfits."""
     order = np.argsort(losses)
     worst = order[-max(1, round(len(order) * _WORST_SHARE)) :]
     best = order[: max(1, len(order) // 4)]
     bad_value, bad_loss = np.median(values[worst]), np.median(losses[worst])
-    is_high_with_it = not opposed and bad_value > np.quantile(values[best], 0.75)
-    if np.array_equal(values, losses) or is_high_with_it:
+    if is_backed and bad_value > np.quantile(values[best], 0.75):
         return True
     # An overfitting loss rises as a score does. But it equals the training loss for a bad model,
     # and then either falls before it rises, or outgrows the range of an accuracy.
@@ -82,10 +87,11 @@ def _agreement(values: np.ndarray, losses: np.ndarray) -> float:
     return float(scipy.stats.spearmanr(values, losses).statistic)
 
 
-def _falls_with_time(values: np.ndarray) -> bool:
-    """Whether the metric falls in the runs that change it least, which have not blown up."""
+def _trend(values: np.ndarray) -> int:
+    """1 or -1 if the metric rises or falls in the runs that change it least, and so are stable."""
     ends = values[:, [0, -1]]
     changes = np.diff(ends[np.isfinite(ends).all(1)]).ravel()
     changes = changes[changes != 0]
     gentle = changes[np.argsort(abs(changes))][: (len(changes) + 1) // 2]
-    return bool((gentle < 0).sum() > 2 * (gentle > 0).sum())
+    rising, falling = (gentle > 0).sum(), (gentle < 0).sum()
+    return int(rising > 2 * falling) - int(falling > 2 * rising)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from optax_ada import _engine
-from optax_ada.sweeps._axes import Column, column
+from optax_ada.sweeps._axes import Column, check_distinct, column
 
 Table: TypeAlias = "Sequence[Mapping[str, object]] | pd.DataFrame"
 GridLike: TypeAlias = "Mapping[str, object] | Table"
@@ -57,6 +57,8 @@ class Grid:
         if not grid:
             raise ValueError("The grid is empty: give it an axis, such as learning_rate.")
         self._axes = {dim: _axis(dim, given) for dim, given in grid.items()}
+        for dim, axis in self._axes.items():
+            check_distinct(dim, list(axis.columns.values()))
         tables = [dim for dim, given in grid.items() if _is_table(given)]
         names = [*tables, *(name for axis in self._axes.values() for name in axis.columns)]
         for name in names:

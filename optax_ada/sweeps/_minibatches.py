@@ -10,6 +10,8 @@ from optax_ada.sweeps._counts import whole_number
 from optax_ada.sweeps._system import as_jax
 
 _ROUNDS = 3
+# A shorter list, such as [inputs, targets], is taken as separate arrays if it cannot fill a batch.
+_FEWEST_EXAMPLES = 4
 
 
 def batch_indices(size: int, batch_size: int, step: ArrayLike, seed: ArrayLike = 0) -> jax.Array:
@@ -79,7 +81,7 @@ def checked_batch_size(data: chex.ArrayTree | None, batch_size: object) -> int |
     size = whole_number("batch_size", batch_size, 1)
     lists = jax.tree.leaves_with_path(data, is_leaf=lambda node: isinstance(node, list))
     for path, node in lists:
-        if isinstance(node, list) and len(node) > size and _are_alike(node):
+        if isinstance(node, list) and len(node) >= min(size, _FEWEST_EXAMPLES) and _are_alike(node):
             raise ValueError(
                 f"data{jax.tree_util.keystr(path)} is a list of {len(node)} items of one shape, "
                 "which could be examples or separate arrays. Stack examples into arrays with one "
@@ -89,7 +91,10 @@ def checked_batch_size(data: chex.ArrayTree | None, batch_size: object) -> int |
 
 
 def _are_alike(items: list[chex.ArrayTree]) -> bool:
-    return len({tuple(leaf.shape for leaf in jax.tree.leaves(item)) for item in items}) == 1
+    return (
+        len(items) > 1
+        and len({tuple(leaf.shape for leaf in jax.tree.leaves(item)) for item in items}) == 1
+    )
 
 
 def batch_at(

@@ -33,7 +33,7 @@ class Taker(Generic[Result]):
 class Router:
     """A name goes to the optimizer if it has that parameter, and else to all others that do.
 
-    A function that requires a name always gets it. The optimizer's `**kwargs` get what is left.
+    A function that requires a name always gets it. The optimizer's `**kwargs` are offered the rest.
     """
 
     def __init__(self, optimizer: Taker, others: Sequence[Taker]):
@@ -47,21 +47,32 @@ class Router:
         *args: object,
     ) -> Result:
         """Calls a function with its share of `point`. Training itself has `used` some names."""
-        return taker.function(
-            *args,
-            **{name: point[name] for name in point if taker in self._takers(name, name in used)},
-        )
+        share = {name: point[name] for name in point if taker in self._takers(name, name in used)}
+        while True:
+            try:
+                return taker.function(*args, **share)
+            except TypeError as error:
+                # Only the call shows whether `**kwargs` lead to a function that takes a name.
+                refused = [name for name in share if f"keyword argument {name!r}" in str(error)]
+                if (
+                    not refused
+                    or self._takers(refused[0], False) == [taker]
+                    or refused[0] in taker.names
+                ):
+                    raise
+                del share[refused[0]]
 
     def _takers(self, name: str, is_used: bool) -> list[Taker]:
         optimizer, everyone = self._optimizer, [self._optimizer, *self._others]
         requiring = [each for each in everyone if name in each.required]
-        if name in optimizer.names and not is_used:
-            return [optimizer, *requiring]
+        # A seed is for the weights and the batches, unless the optimizer cannot do without it.
+        if name in optimizer.names and not (is_used and name == "seed"):
+            return list(dict.fromkeys([optimizer, *requiring]))
         takers = [*requiring, *(each for each in self._others if name in each.names)]
+        if optimizer.takes_any and not (requiring or is_used):
+            return [optimizer, *takers]
         if takers or is_used:
             return takers
-        if optimizer.takes_any:
-            return [optimizer]
         offers = "; ".join(
             f"{each.role} takes {', '.join(each.names) or 'none'}" for each in everyone
         )

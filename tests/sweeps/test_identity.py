@@ -69,7 +69,7 @@ def test_data_that_a_jitted_function_closes_over_counts(tmp_path, inside):
     refused(tmp_path, lambda: runs(10), "another sweep")
 
 
-def fitting(folder, clip=1.0, targets=1.0, scale=1.0, late=5000, activation=jnp.tanh, **options):
+def fitting(folder, clip=1.0, targets=1.0, scale=1.0, late=100, activation=jnp.tanh, **options):
     """Some of its runs converge, some are chaotic and some diverge."""
     _, params, (inputs, wanted) = regression((3, 2))
 
@@ -79,7 +79,7 @@ def fitting(folder, clip=1.0, targets=1.0, scale=1.0, late=5000, activation=jnp.
 
     def optimizer(learning_rate):
         clipping = optax.clip_by_global_norm(clip) if clip else optax.identity()
-        schedule = optax.piecewise_constant_schedule(1.0, {late: 0.5})
+        schedule = optax.piecewise_constant_schedule(1.0, {late: 0.5, 280: 1.5})
         return optax.chain(clipping, optax.sgd(lambda t: learning_rate * schedule(t)))
 
     system = sweeps.training(loss, params, optimizer, data=(inputs, wanted * np.float32(targets)))
@@ -98,14 +98,14 @@ def old_folder(tmp_path_factory):
 @pytest.mark.parametrize(
     "change",
     [{"clip": None}, {"targets": 10}, {"scale": 1.01}, {"late": 250}, {"activation": jnp.sin}],
-    ids=str,
+    ids=lambda change: next(iter(change)),
 )
 def test_a_change_is_seen_under_other_versions(old_folder, change):
     folder, _ = old_folder
     refused(folder, lambda: fitting(folder, **change), "another sweep")
 
 
-@pytest.mark.parametrize("change", [{"clip": None}, {"late": 250}], ids=str)
+@pytest.mark.parametrize("change", [{"clip": None}, {"late": 250}, {"late": 150}], ids=str)
 def test_single_steps_alone_show_a_change_that_the_first_does_not(old_folder, change, monkeypatch):
     folder, _ = old_folder
     stored = json.loads((folder / "sweep.json").read_text())

@@ -184,3 +184,31 @@ def test_types_that_differ_between_programs_are_joined():
     system = sweeps.System(lambda v: 0.0, lambda x, t, v: (x, {"v2": v[0]}))
     runs = quiet_sweep(system, {"v": [(1,), (0.5,)]}, steps=1)
     xr.testing.assert_equal(runs["v2"][:, 0], runs["v2"][:, 0].copy(data=[1, 0.5]))
+
+
+def test_an_optimizer_keeps_the_names_that_it_could_take_before():
+    def optimizer(learning_rate, batch_size=1, **rest):
+        return optax.sgd(learning_rate * batch_size, **rest)
+
+    def loss(w, batch, momentum=0.0, offset=0.0):
+        return w + offset
+
+    system = sweeps.training(loss, 0.0, optimizer, data=np.ones(4))
+    grid = {"learning_rate": [1], "batch_size": [2], "momentum": [0.5], "offset": [9]}
+    assert quiet_sweep(system, grid, steps=3)["loss"].squeeze().values.tolist() == [9, 7, 4]
+    with pytest.raises(TypeError, match="unexpected keyword argument 'typo'"):
+        quiet_sweep(system, grid | {"typo": [1]}, steps=3)
+
+
+def test_a_random_table_is_judged_by_whole_rows():
+    narrow = np.linspace(3.9, 3.9 + 1e-6, 50)
+    assert quiet_sweep(SUM, pd.DataFrame({"a": narrow, "b": np.arange(50) % 25}), steps=1)
+    with pytest.raises(ValueError, match="enable_x64"):
+        quiet_sweep(SUM, pd.DataFrame({"a": narrow, "b": 1.0}), steps=1)
+    with pytest.raises(ValueError, match="enable_x64"):
+        quiet_sweep(logistic(), {"r": np.linspace(3.9, 3.9 + 1e-4, 440)}, steps=1)
+
+
+def test_a_single_point_needs_no_marks():
+    system = sweeps.System(lambda n, k: jnp.ones(n), lambda x, t, n, k: (k * x, {}))
+    assert sweeps.final_state(system, {"n": 2, "k": 3.0}, steps=2).tolist() == [9, 9]

@@ -15,7 +15,7 @@ import optax_ada
 from optax_ada import _engine, sweeps
 from optax_ada._engine.program import Placed
 from optax_ada.sweeps._tuning import search
-from tests import processes
+from tests import digits, processes
 from tests.sweeps.support import counted_compiles, quiet_sweep, regression, stopped_after
 from tests.sweeps.test_resume import wait_for_files
 
@@ -73,6 +73,58 @@ def test_the_direction_of_a_score_is_asked_for():
     with pytest.raises(ValueError, match="maximize=True"):
         tuned(metric="accuracy")
     assert tuned(metric="accuracy", maximize=True).best == tuned().best
+
+
+@pytest.mark.parametrize("optimizer", [optax_ada.amsgrad, optax.sgd])
+def test_an_accuracy_is_asked_about_though_it_is_decent_where_the_loss_is_huge(optimizer):
+    train, (images, labels) = digits.split()
+    system = sweeps.training(
+        lambda w, batch: digits.cross_entropy(batch[0] @ w, batch[1]),
+        np.zeros((64, 10)),
+        optimizer,
+        data=train,
+        batch_size=32,
+        observe={"hits": lambda w: ((images @ w).argmax(1) == labels).mean()},
+    )
+    with pytest.raises(ValueError, match="maximize=True"):
+        tuned(system, {"learning_rate": stats.loguniform(1e-5, 100)}, metric="hits")
+
+
+def test_minibatches_are_not_ranked_by_the_luck_of_the_last():
+    targets = np.random.default_rng(0).standard_normal(100, np.float32)
+    system = sweeps.training(
+        lambda w, batch: jnp.mean((w - batch) ** 2), 3.0, optax.sgd, data=targets
+    )
+    found = tuned(system, {"learning_rate": stats.loguniform(1e-3, 1), "batch_size": [1, 50]})
+    assert found.score == pytest.approx(
+        np.mean((float(found.state.params) - targets) ** 2), rel=1e-5
+    )
+    assert found.score == pytest.approx(targets.var(), rel=1e-3)
+
+
+def test_a_search_in_which_nothing_helps_says_why(capsys):
+    space = {"learning_rate": [0.1, 0.2]}
+    tuned(sweeps.training(lambda w: 1 + 0 * w, 1.0, optax.sgd), space)
+    assert capsys.readouterr().out.startswith("No trial helped")
+    with pytest.raises(ValueError, match="not finite before any update"):
+        tuned(sweeps.training(lambda w: np.nan * w, 1.0, optax.sgd), space)
+
+
+def test_a_metric_may_be_undefined_early_on():
+    system = sweeps.System(
+        lambda b: 0.0,
+        lambda x, t, b: (x + 1, {}),
+        observe=lambda x, b: {"gap": jnp.where(x < 50, jnp.nan, abs(b - 0.5))},
+    )
+    found = tuned(system, {"b": stats.uniform()}, metric="gap", maximize=False)
+    assert found.score < 0.01 and not found.trials["diverged"].any()
+
+
+def test_a_choice_that_was_stopped_gets_another_chance():
+    system = sweeps.System(
+        lambda k: 0.0, lambda x, t, k: (x, {"loss": jnp.where(t < 50, 99, abs(k - 37))})
+    )
+    assert all(tuned(system, {"k": range(50)}, seed=seed).best == {"k": 37} for seed in range(3))
 
 
 def test_the_state_is_that_of_the_best_run():

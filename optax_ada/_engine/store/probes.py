@@ -17,7 +17,7 @@ from optax_ada._engine.pace import Segment
 from optax_ada._engine.request import NEVER, Schedule
 from optax_ada._engine.task import Part
 
-_POINTS = 8
+_POINTS, _TIMES = 8, 24
 # How far the position is pushed. The far states reach the branches that clip or saturate.
 _PUSHES = 0.0, 0.01, 0.3, 3.0, 100.0
 _GENTLE_PUSHES = 0.0, 0.01
@@ -52,16 +52,21 @@ def _cases(part: Part) -> Iterator[Probes]:
     chunk, schedule = part.plan.chunk, part.request.schedule
     count = math.ceil(min(_POINTS, part.plan.size) / chunk) * chunk
     rows = part.rows[np.linspace(0, part.plan.size - 1, count).astype(int)]
+    # The middle of the grid goes last: its runs are the likeliest to move and to stay finite.
+    rows = np.roll(rows, count // 2 // chunk * chunk)
     # A while loop may never end from a state that no run reaches.
     pushes = _PUSHES if part.traced.functions.are_predictable else _GENTLE_PUSHES
     times = np.geomspace(1, max(schedule.steps - 1, 1), len(pushes)).round().astype(int)
+    even_times = np.linspace(1, max(schedule.steps - 1, 1), _TIMES).astype(int)
     for some in rows.reshape(-1, chunk):
         stepper = _Stepper(part, some)
         start, records = stepper.step(None, 0)
         values, sizes = stepper.measure(records)
         yield Probes(values, 10 * _RELATIVE_TOLERANCE * sizes, np.ones(len(values), bool))
-        for push, t in dict.fromkeys([*zip(pushes, times, strict=True), (0.0, times[-1])]):
+        for push, t in zip(pushes, times, strict=True):
             yield stepper.probe(start, push, int(t))
+    # One set of points is enough to follow a schedule.
+    yield from (stepper.probe(start, 0.0, t) for t in np.unique(even_times).tolist())
 
 
 class _Stepper:

@@ -54,7 +54,7 @@ def survivors(
     They are the leader, the wild cards, the leader of each of the `kinds` (a choice of optimizer,
     say), and then the next best.
     """
-    ranked = [int(i) for i in np.argsort(costs, kind="stable") if np.isfinite(costs[i])]
+    ranked = [int(i) for i in np.argsort(costs, kind="stable") if not np.isnan(costs[i])]
     leaders: dict[Hashable, int] = {}
     for trial in ranked:
         for kind in kinds[trial]:

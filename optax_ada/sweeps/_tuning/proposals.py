@@ -5,8 +5,11 @@ import scipy
 
 from optax_ada.sweeps._tuning.space import Space
 
-_PARENTS = 4
-_WIDEST, _NARROWEST = 0.16, 0.06
+_PARENTS, _ELITE = 4, 8
+# How far a parent is drawn to the middle of the best places, and how much tighter than those its
+# children lie.
+_PULL, _SHRINK = 0.3, 0.7
+_FIRST_WIDTH = 0.15
 _CHANGE_OF_CHOICE = 0.15
 
 
@@ -19,14 +22,27 @@ def spread_out(space: Space, count: int, random: np.random.RandomState) -> np.nd
 
 
 def around(
-    space: Space, ranked: np.ndarray, count: int, progress: float, random: np.random.RandomState
+    space: Space, ranked: np.ndarray, count: int, random: np.random.RandomState
 ) -> np.ndarray:
-    """Places near the first few of `ranked`, in turn. They lie closer as `progress` nears 1."""
-    parents = np.resize(ranked[:_PARENTS], (count, len(space.sides)))
-    width = _WIDEST * (_NARROWEST / _WIDEST) ** progress
-    moved = parents + width * random.standard_normal(parents.shape)
+    """Places near the first few of `ranked`, in turn.
+
+    Along each side they scatter as the best places do: little where the score is sensitive, and
+    widely where it is not.
+    """
+    ordered = np.array([side.is_ordered for side in space.sides.values()])
+    choices = np.array([len(side.choices) for side in space.sides.values()])
+    kinds = np.floor(ranked * choices)[:, ~ordered]
+    centres, widths = [], []
+    for parent, kind in zip(ranked[:_PARENTS], kinds, strict=False):
+        # Another optimizer, say, has its own best rate, which says nothing of this one's.
+        best = ranked[(kinds == kind).all(1)][:_ELITE]
+        centres.append(np.where(ordered, parent + _PULL * (best.mean(0) - parent), parent))
+        spread = (best.var(0) * len(best) + _FIRST_WIDTH**2) / (len(best) + 1)
+        widths.append(_SHRINK * np.sqrt(spread))
+    shape = count, len(space.sides)
+    parents = np.resize(centres, shape)
+    moved = parents + np.resize(widths, shape) * random.standard_normal(shape)
     # What leaves the cube is mirrored back.
     moved = abs((moved + 1) % 2 - 1)
-    changed = random.uniform(size=parents.shape) < _CHANGE_OF_CHOICE
-    chosen = np.where(changed, random.uniform(size=parents.shape), parents)
-    return np.where([side.is_ordered for side in space.sides.values()], moved, chosen)
+    changed = random.uniform(size=shape) < _CHANGE_OF_CHOICE
+    return np.where(ordered, moved, np.where(changed, random.uniform(size=shape), parents))

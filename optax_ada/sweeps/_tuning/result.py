@@ -12,6 +12,9 @@ from optax_ada.sweeps._system import State
 COLUMNS = "steps", "score", "diverged", "round"
 """What the table of trials has besides the hyper-parameters."""
 
+# A relative gain under this may come from rounding alone.
+_LEAST_GAIN = 1e-5
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuning(Generic[State]):
@@ -20,6 +23,7 @@ class Tuning(Generic[State]):
     Attributes:
         best: The best point, in Python values.
         score: Its `metric` after `steps` updates, averaged over the seeds.
+        first_score: The same before any update.
         state: Its state after `steps` updates, with the first seed. For `training`, the trained
             weights are `state.params`.
         trials: A row for each trial: its point, the `steps` that it got, its `score` there (NaN if
@@ -38,6 +42,7 @@ class Tuning(Generic[State]):
 
     best: dict[str, Hashable]
     score: float
+    first_score: float
     state: State
     trials: pd.DataFrame
     metric: str
@@ -60,11 +65,18 @@ class Tuning(Generic[State]):
         return "\n".join(lines + self.advice())
 
     def advice(self) -> list[str]:
-        """A line for each name at the edge of the space."""
-        return [
+        """A line for each thing that the user should know before trusting the result."""
+        gain = (self.score - self.first_score) * (1 if self.maximize else -1)
+        lines = [
             f"The best {name} lies at the {end} edge of the space: a wider range may do better."
             for name, end in self.edges.items()
         ]
+        if gain <= _LEAST_GAIN * abs(self.first_score):
+            lines.append(
+                f"No trial helped: the best began with {self.metric} at {self.first_score:.4g}. "
+                "The rates may all be too high or too low, or the gradient zero."
+            )
+        return lines
 
 
 def _shown(value: object) -> str:

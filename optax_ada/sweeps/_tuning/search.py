@@ -52,13 +52,14 @@ def tune(
             numbers that change shapes in `static`.
         steps: The updates of a trial that runs to the end.
         trials: The most points to try.
-        metric: A scalar observable. By default `held_out` if there is one, and else `loss`.
+        metric: A scalar observable. By default `held_out` if there is one, and else `loss`,
+            or with minibatches `full_loss`: the loss on all the data.
         maximize: Whether a higher metric is better. Needed unless training lowers the metric.
         seeds: Averages each score over the `seed` values from 0 up to this count.
         seed: Seeds the search.
         resume_dir: As for `sweep`, and so is `trust_resume_dir`.
-        progress: Shows a progress bar, and prints a summary. Without it, only a best point at the
-            edge of the space is reported.
+        progress: Shows a progress bar, and prints a summary. Without it, only what needs your
+            attention is printed, such as a best point at the edge of the space.
 
     Raises:
         ValueError: If no trial reached the end without diverging.
@@ -89,17 +90,15 @@ def tune(
         search.play_round(0, places)
         for number, count in enumerate(later, 1):
             if len(ranked := search.best_places()):
-                places = proposals.around(
-                    cube, ranked, count, (number - 1) / max(len(later) - 1, 1), random
-                )
+                places = proposals.around(cube, ranked, count, random)
             else:
                 places = proposals.spread_out(cube, count, random)
             search.play_round(number, places)
     found = search.result()
     if progress:
         print(found)
-    elif found.edges:
-        print(*found.advice(), sep="\n")
+    elif advice := found.advice():
+        print(*advice, sep="\n")
     return found
 
 
@@ -110,6 +109,8 @@ class _Trial:
     round: int
     steps: int = 0
     score: float = math.nan
+    first_score: float = math.nan
+    diverged: bool = False
 
 
 class _Search(Generic[State]):
@@ -131,17 +132,20 @@ class _Search(Generic[State]):
         self._heat = max(_KEPT_BYTES // stages.state_bytes, _LEAST_IN_A_HEAT)
         self._trials: dict[Hashable, _Trial] = {}
         self._best: tuple[_Trial, _engine.States[State]] | None = None
+        self._started_finite = False
         self._shares = np.cumsum([0, *rounds]) / sum(rounds)
         typical = ladder.rungs(min(rounds[-1], self._heat), steps, len(rounds) == 1)
         self._chunk = stages.chunk(typical[-1].trials, steps)
 
     def play_round(self, number: int, places: np.ndarray) -> None:
-        new = []
+        fresh: dict[Hashable, _Trial] = {}
         for place, point in zip(places, self._space.points(places), strict=True):
-            # A space of choices gives the same point again and again.
-            if (key := _engine.typed_key(tuple(point.values()))) not in self._trials:
-                self._trials[key] = _Trial(place, point, number)
-                new.append(self._trials[key])
+            # A space of choices gives the same point again. One that was stopped gets a new chance.
+            old = self._trials.get(key := _engine.typed_key(tuple(point.values())))
+            if old is None or not (old.diverged or old.steps == self._steps):
+                fresh.setdefault(key, _Trial(place, point, number))
+        self._trials |= fresh
+        new = list(fresh.values())
         heats = [new[start : start + self._heat] for start in range(0, len(new), self._heat)]
         # The rungs are sized for the whole round, so the fewer new points, the fewer are stopped.
         rungs = ladder.rungs(min(len(places), self._heat), self._steps, number == 0)
@@ -160,7 +164,7 @@ class _Search(Generic[State]):
 
     def result(self) -> Tuning[State]:
         rows = [
-            (*trial.point.values(), trial.steps, trial.score, math.isnan(trial.score), trial.round)
+            (*trial.point.values(), trial.steps, trial.score, trial.diverged, trial.round)
             for trial in self._trials.values()
         ]
         table = pd.DataFrame(rows, columns=[*self._space.names, *COLUMNS], dtype=object)
@@ -168,15 +172,12 @@ class _Search(Generic[State]):
         typed = [name for name in table if not any(value is None for value in table[name])]
         table[typed] = table[typed].infer_objects()
         if self._best is None:
-            raise ValueError(
-                f"All trials diverged, of those that were not stopped early "
-                f"({table['diverged'].sum()} of {len(table)}): the loss or {self._stages.metric!r} "
-                "was not finite. Search lower learning rates, and check the data for NaN."
-            )
+            raise ValueError(self._why_none_finished())
         trial, states = self._best
         return Tuning(
             dict(trial.point),
             trial.score,
+            trial.first_score,
             states.state(0),
             table.rename_axis("trial"),
             self._stages.metric,
@@ -184,6 +185,18 @@ class _Search(Generic[State]):
             self._steps,
             tuple(self._space.sides),
             self._space.at_the_edge(trial.place),
+        )
+
+    def _why_none_finished(self) -> str:
+        if not self._started_finite:
+            return (
+                "All trials diverged: the loss was not finite before any update. Look for a NaN or "
+                "an infinity in the data and in the initial weights."
+            )
+        if any(t.steps == self._steps and not t.diverged for t in self._trials.values()):
+            return f"No trial has a score: {self._stages.metric!r} is not finite at the end of any."
+        return (
+            "All trials diverged, except any that were stopped early. Search lower learning rates."
         )
 
     def _play_heat(
@@ -199,11 +212,17 @@ class _Search(Generic[State]):
             points = [trial.point for trial in trials]
             report = self._reporter(*marks[index : index + 2])
             stage = self._stages.run(
-                f"{name}-to-{rung.steps}", points, states, rung.steps, self._chunk, report
+                f"{name}-rung-{index}", points, states, rung.steps, self._chunk, report
             )
             self._settle_direction(stage)
-            for trial, score in zip(trials, stage.scores.tolist(), strict=True):
-                trial.steps, trial.score = rung.steps, score
+            for row, trial in enumerate(trials):
+                trial.steps, trial.score = rung.steps, float(stage.scores[row])
+                trial.diverged = bool(stage.diverged[row])
+                if not index:
+                    trial.first_score = float(stage.records[self._stages.metric][row, 0])
+            if not index:
+                first = stage.records.get("loss", stage.records[self._stages.metric])[:, 0]
+                self._started_finite |= bool(np.isfinite(first).any())
             costs, kinds = np.array(list(map(self._cost, trials))), list(map(self._kinds, trials))
             chosen = ladder.survivors(costs, is_wild, kinds, following.trials if following else 1)
             if not chosen:
@@ -212,7 +231,9 @@ class _Search(Generic[State]):
             states = stage.states.take(i * seeds + seed for i in chosen for seed in range(seeds))
             # The states of the stopped trials go before the next rung's are made.
             del stage
-        if states and (self._best is None or self._cost(trials[0]) < self._cost(self._best[0])):
+        if states and self._cost(trials[0]) < (
+            self._cost(self._best[0]) if self._best else math.inf
+        ):
             self._best = trials[0], states.take([0])
 
     def _settle_direction(self, stage: Stage[State]) -> None:
@@ -224,6 +245,9 @@ class _Search(Generic[State]):
             )
 
     def _cost(self, trial: _Trial) -> float:
+        """Lower is better. A sound run whose metric is not yet a number ranks last, but goes on."""
+        if math.isnan(trial.score) and not trial.diverged:
+            return math.inf
         return -trial.score if self._maximize else trial.score
 
     def _kinds(self, trial: _Trial) -> list[Hashable]:

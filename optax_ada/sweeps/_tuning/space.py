@@ -36,12 +36,10 @@ class Space:
         self.fixed: dict[str, Hashable] = {}
         for name, given in space.items():
             inner = given.values if isinstance(given, Static) else given
+            lists = (list, range, set, frozenset, *[tuple] * isinstance(given, Static))
             if any(hasattr(inner, method) for method in ("ppf", "icdf", "rvs")):
                 self.sides[name] = _distribution(name, inner, isinstance(given, Static))
-            elif (
-                isinstance(inner, list | range | set | frozenset)
-                or getattr(inner, "shape", ()) != ()
-            ):
+            elif isinstance(inner, lists) or getattr(inner, "shape", ()) != ():
                 self.sides[name] = _choice(name, inner, isinstance(given, Static))
             else:
                 self.fixed[name] = plain(name, inner)
@@ -126,7 +124,7 @@ def _choice(name: str, given: object, is_static: bool) -> Side:
     choices = list(values.objects) if values.traced is None else values.labels.tolist()
     if is_numeric:
         # In order, so that a neighbour in the cube is a neighbour in value.
-        choices = np.unique(values.labels).tolist()
+        choices = [choices[first] for first in np.unique(values.labels, return_index=True)[1]]
 
     def value_at(u: np.ndarray) -> list[Hashable]:
         return [choices[index] for index in (u * len(choices)).astype(int)]

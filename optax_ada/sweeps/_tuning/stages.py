@@ -1,31 +1,34 @@
 """Runs trials from one step to a later one, and reads their scores."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple
 
-import jax
 import numpy as np
 
 from optax_ada import _engine
 from optax_ada.sweeps import _bridge, _results
 from optax_ada.sweeps._axes import Static
 from optax_ada.sweeps._grid import Grid, GridLike
+from optax_ada.sweeps._observables import Recorded, recorded
 from optax_ada.sweeps._system import State, System
+from optax_ada.sweeps._training import TrainingState, TrainingSystem
 from optax_ada.sweeps._tuning.space import Space
 
 Points = Sequence[Mapping[str, Hashable]]
 
-_DEFAULT_METRICS = "held_out", "loss"
+_FULL_LOSS = "full_loss"
 
 
 class Stage(NamedTuple, Generic[State]):
-    """`scores` has the mean over the seeds for each trial, or NaN if any of them diverged.
+    """`scores` has the mean over the seeds for each trial, or NaN if any of them `diverged`.
 
     `records` are means too. `states` has one for each trial and seed.
     """
 
     scores: np.ndarray
+    diverged: np.ndarray
     records: _engine.Arrays
     states: _engine.States[State]
 
@@ -53,7 +56,23 @@ class Stages(Generic[State]):
         )
         self._static = set(space.names) - set(grid.traced)
         self._traces = _engine.trace(self._form, request)
-        self.metric = _checked_metric(metric, self._traces[0].record)
+        scalars = [
+            name for specs in self._traces[0].record for name, s in specs.items() if not s.shape
+        ]
+        has_batches = isinstance(system, TrainingSystem) and any(
+            map(system.draws_batches, examples)
+        )
+        if metric is None:
+            # The loss of one minibatch would mostly rank the trials' luck.
+            metric = "held_out" if "held_out" in scalars else _FULL_LOSS if has_batches else "loss"
+        if metric == _FULL_LOSS and metric not in scalars and isinstance(system, TrainingSystem):
+            self._form = _bridge.adapted(system, _FULL_LOSS, _observing_full_loss)
+            self._traces = _engine.trace(self._form, request)
+        elif metric not in scalars:
+            raise ValueError(
+                f"metric must name one of the scalar observables {scalars}; got {metric!r}."
+            )
+        self.metric = metric
         self.state_bytes = seeds * max(traced.lane_bytes for traced in self._traces)
 
     def chunk(self, trials: int, steps: int) -> int:
@@ -88,7 +107,7 @@ class Stages(Generic[State]):
                 name: values.reshape(len(points), self.seeds, -1).mean(1)
                 for name, values in outcome.records.items()
             }
-        return Stage(scores.mean(1), means, outcome.states)
+        return Stage(scores.mean(1), diverged.reshape(-1, self.seeds).any(1), means, outcome.states)
 
     def _wanted(self, records: _engine.Records[_engine.Arrays]) -> _engine.Arrays:
         arrays = {**records.seen, **records.observed}
@@ -109,13 +128,9 @@ class Stages(Generic[State]):
         return {"_trial": rows, "seed": range(self.seeds)} if self.seeds > 1 else {"_trial": rows}
 
 
-def _checked_metric(
-    metric: str | None, record: Sequence[Mapping[str, jax.ShapeDtypeStruct]]
-) -> str:
-    scalars = [name for specs in record for name, spec in specs.items() if not spec.shape]
-    for name in _DEFAULT_METRICS if metric is None else (metric,):
-        if name in scalars:
-            return name
-    raise ValueError(
-        f"metric must name one of the system's scalar observables, {scalars}; got {metric!r}."
-    )
+def _observing_full_loss(system: TrainingSystem) -> _engine.System[TrainingState]:
+    def observe(state: TrainingState, point: _engine.Point) -> Recorded:
+        loss = system.full_loss(state.params, state.model_state, **point)
+        return recorded({_FULL_LOSS: loss}, "loss_fn")
+
+    return dataclasses.replace(_bridge.plain(system), observe=observe)
