@@ -39,7 +39,6 @@ class Counts(NamedTuple):
     steps: chex.Numeric
     transient: chex.Numeric
     every: chex.Numeric
-    chained: chex.Numeric
     lead_in: chex.Numeric
 
 
@@ -71,6 +70,7 @@ class Loop:
     layout: Layout
     room: Room
     blocks: Blocks
+    chained: bool
 
     def advance(
         self,
@@ -78,13 +78,13 @@ class Loop:
         lanes: Lanes,
         points: Leaves,
         settings: Leaves,
-        counts: jax.Array,
+        count: Counts,
     ) -> tuple[Lanes, Leaves, jax.Array]:
         """Runs a segment. `points` holds arrays of shape (turns, chunk).
 
         Returns the lanes, buffers of shape (records, chunk, size), and each turn's `diverged_at`.
         """
-        chunk, count = self.layout.chunk, Counts(*counts)
+        chunk = self.layout.chunk
 
         def one_turn(
             turn: chex.Numeric, carry: tuple[_Recording, jax.Array]
@@ -132,7 +132,7 @@ class _Turn:
         (finite,) = self._call(functions.ends_finite, lanes.state, [], [])
         outcome = _marked(lanes.diverged_at, finite | (count.stop < count.steps), count.stop)
         # The next run of a chain must know of it. A run that is continued later must not.
-        diverged_at = jnp.where(count.chained > 0, outcome, lanes.diverged_at)
+        diverged_at = outcome if self.loop.chained else lanes.diverged_at
         return _Recording(Lanes(diverged_at, lanes.state), buffers, slot), outcome
 
     def _call(
@@ -143,12 +143,13 @@ class _Turn:
 
     def _begun(self, lanes: Lanes) -> Lanes:
         """The lanes at step 0. A chain keeps its state, unless the run before it diverged."""
-        afresh = (self.count.chained == 0) | (lanes.diverged_at != NEVER)
-        first = self._call(self.loop.functions.init, [], [], self.point)
-        state = [
-            lax.select(self.loop.layout.spread(afresh, old), new, old)
-            for new, old in zip(first, lanes.state, strict=True)
-        ]
+        state = self._call(self.loop.functions.init, [], [], self.point)
+        if self.loop.chained:
+            afresh = lanes.diverged_at != NEVER
+            state = [
+                lax.select(self.loop.layout.spread(afresh, old), new, old)
+                for new, old in zip(state, lanes.state, strict=True)
+            ]
         return Lanes(jnp.full_like(lanes.diverged_at, NEVER), state)
 
     def _stepped(

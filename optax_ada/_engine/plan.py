@@ -12,13 +12,16 @@ from optax_ada._engine.layouts import LEAST_VECTOR
 
 # The elements that a chunk keeps in memory. On a CPU: enough to repay the cost of calling each
 # kernel, and few enough to stay in a core's cache. On a GPU: enough for every multiprocessor.
-_CPU_ELEMENTS, _CPU_MOST_LANES = 3 * 2**17, 512
+_CPU_ELEMENTS, _CPU_MOST_LANES = 2**21, 512
+_LANES_FIRST = 4, 32
 _GPU_ELEMENTS, _GPU_MOST_LANES = 2**26, 2**17
 # With the lanes last, kernels are fewer and cheaper to call.
 _VECTOR_ELEMENTS = 2**15
+# Two vectors of runs that each keep this many elements still fit into a core's cache.
+_CACHED_ELEMENTS = 12_000
 _CPU_MEMORY = 2**29
 # Starting an operation takes about as long as computing this many of its elements.
-_ELEMENTS_IN_A_START = 200
+_ELEMENTS_IN_A_START = 300
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
 
 
@@ -74,15 +77,18 @@ def chunk_size(cost: Cost, device: jax.Device, lanes: int, every: int) -> int:
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) // 2
         most = min(_GPU_ELEMENTS // cost.live, _GPU_MOST_LANES, memory // cost.peak_bytes)
         return power_of_two_within(min(most, 2 * math.ceil(lanes / workers) - 1))
-    most = min(_CPU_ELEMENTS // cost.live, _CPU_MOST_LANES)
     if cost.is_small:
-        most = max(min(most, max(_VECTOR_ELEMENTS // cost.live, 2 * LEAST_VECTOR)), LEAST_VECTOR)
-    most = power_of_two_within(min(most, _CPU_MEMORY // cost.peak_bytes))
+        least = LEAST_VECTOR * (2 if cost.live <= _CACHED_ELEMENTS else 1)
+        most = np.clip(_VECTOR_ELEMENTS // cost.live, least, _CPU_MOST_LANES)
+    else:
+        most = np.clip(_CPU_ELEMENTS // cost.live, *_LANES_FIRST)
+    most = power_of_two_within(min(int(most), _CPU_MEMORY // cost.peak_bytes))
     operations, elements = cost.each_step(1 / every)
 
     def time(chunk: int) -> float:
         rounds = math.ceil(lanes / (chunk * workers))
-        return rounds * (operations * _ELEMENTS_IN_A_START + chunk * elements)
+        speed = 2 if cost.is_small and chunk >= LEAST_VECTOR else 1
+        return rounds * (operations * _ELEMENTS_IN_A_START + chunk * elements / speed)
 
     if lanes >= 4 * most * workers:
         return most

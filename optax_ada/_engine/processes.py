@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from optax_ada._engine.leaves import packed
 from optax_ada._engine.plan import Plan
 from optax_ada._engine.results import Results
 from optax_ada._engine.task import Task
@@ -81,10 +82,10 @@ def gather(results: Results, tasks: Sequence[Task]) -> None:
 def _share(array: np.ndarray, owners: np.ndarray) -> None:
     if not array.size:
         return
-    # As bytes, so that no type is narrowed or refused on the way.
-    rows = array.reshape(len(array), -1).view(np.uint8)
-    step = max(1, _MESSAGE_BYTES // (jax.process_count() * rows.shape[1]))
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step]
-        copies = multihost_utils.process_allgather(block)
-        block[...] = copies[owners[start : start + step], np.arange(len(block))]
+    step = max(1, _MESSAGE_BYTES // (jax.process_count() * array[:1].nbytes))
+    for start in range(0, len(array), step):
+        block = array[start : start + step]
+        # As bytes, so that no type is narrowed or refused on the way.
+        copies = multihost_utils.process_allgather(packed([block]))
+        chosen = copies[owners[start : start + step], np.arange(len(block))]
+        block[...] = chosen.view(array.dtype).reshape(block.shape)

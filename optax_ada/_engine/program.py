@@ -49,6 +49,7 @@ class Shape(NamedTuple):
     chunk: int
     turns: int
     blocks: Blocks
+    chained: bool
 
 
 class Advanced(NamedTuple):
@@ -61,7 +62,7 @@ class Advanced(NamedTuple):
 
 def program_for(traced: Traced, plan: Plan, schedule: Schedule) -> "Program":
     turns = 1 if plan.depth == 1 else max(min(_MOST_TURNS, _MOST_POINTS // plan.chunk), 1)
-    shape = Shape(plan.chunk, turns, _blocks(traced, plan.chunk, schedule))
+    shape = Shape(plan.chunk, turns, _blocks(traced, plan.chunk, schedule), plan.chained)
     programs = _programs.setdefault(traced, {})
     if shape not in programs:
         programs[shape] = Program(traced, shape)
@@ -97,7 +98,7 @@ class Program:
         records = min(max(buffer // (self.chunk * max(nbytes(self._record), 1)), 1), _MOST_RECORDS)
         layout = layouts.choose(traced.functions, traced.platform, self.chunk, traced.cost.is_small)
         room = Room(min(shape.turns, records), records)
-        self._loop = Loop(traced.functions, layout, room, shape.blocks)
+        self._loop = Loop(traced.functions, layout, room, shape.blocks, shape.chained)
         self._compiled: dict[jax.Device, futures.Future[jax.stages.Compiled]] = {}
         self._paces: dict[Schedule, Pace] = {}
 
@@ -133,7 +134,7 @@ class Program:
             Lanes(first, state),
             [spec((loop.room.turns, self.chunk), axis.dtype) for axis in point],
             [spec(leaf.shape, leaf.dtype) for leaf in shared],
-            spec((len(Counts._fields),), np.int32),
+            Counts._make(spec((), np.int32) for _ in Counts._fields),
         )
 
     def on(self, device: jax.Device, shared: chex.ArrayTree) -> "Placed":
@@ -143,8 +144,8 @@ class Program:
             self._compiled[device] = _compiler.submit(
                 self.trace(device).lower().compile, self._options
             )
-        consts = [function.consts for function in self._loop.functions]
-        consts, shared = jax.device_put((consts, jax.tree.leaves(shared)), device)
+        consts = self._loop.functions.consts_on(device)
+        shared = jax.tree.leaves(shared)
         return Placed(self, device, self._compiled[device], consts, shared)
 
 
@@ -155,19 +156,23 @@ class Placed(NamedTuple):
     device: jax.Device
     compiled: "futures.Future[jax.stages.Compiled]"
     consts: list[list[jax.Array]]
-    settings: list[jax.Array]
+    settings: list[np.ndarray]
 
     def enter(self, rows: np.ndarray | None) -> Lanes:
         """Puts lanes on the device. Blank ones count as diverged, so that even a chain inits."""
         program, layout = self.program, self.program._loop.layout
         if rows is not None:
-            leaves: list[chex.Array] = list(map(layout.enter, unpacked(rows, program._lane)))
+            leaves = list(map(layout.enter, unpacked(rows, program._lane)))
+            first, *state = self._sent(leaves)
+        elif program._cpu:
+            first, *state = (
+                np.zeros(layout.shape(leaf.shape), leaf.dtype) for leaf in program._lane
+            )
         else:
-            # A CPU takes NumPy's arrays without a compile. A GPU must not be sent zeros.
-            zeros = np.zeros if program._cpu else jnp.zeros
-            with jax.default_device(self.device):
-                leaves = [zeros(layout.shape(leaf.shape), leaf.dtype) for leaf in program._lane]
-        first, *state = jax.device_put(leaves, self.device, may_alias=not program._cpu)
+            first, *state = (
+                jnp.zeros(layout.shape(leaf.shape), leaf.dtype, device=self.device)
+                for leaf in program._lane
+            )
         return Lanes(first, state)
 
     def leave(self, lanes: Lanes) -> np.ndarray:
@@ -179,25 +184,24 @@ class Placed(NamedTuple):
         """The traced values of some turns, as the program takes them."""
         shape = self.program._loop.room.turns, self.program.chunk
         axes = [np.resize(axis, shape) for axis in jax.tree.leaves(values)]
-        return axes if self.program._cpu else jax.device_put(axes, self.device)
+        return self._sent(axes)
 
     def advance(
         self, lanes: Lanes, points: list[chex.Array], segment: Segment, schedule: Schedule
     ) -> Advanced:
         """Runs a segment, consuming `lanes`."""
         _, turns, start, stop = segment
-        counts = Counts(
+        counts = (
             turns,
             start,
             stop,
             schedule.steps,
             schedule.transient,
             schedule.every,
-            schedule.chain,
             schedule.lead_in,
         )
         lanes, buffers, outcomes = self.compiled.result()(
-            self.consts, lanes, points, self.settings, np.array(counts, np.int32)
+            self.consts, lanes, points, self.settings, Counts._make(map(np.int32, counts))
         )
         columns = schedule.columns(start, stop)
         shape = turns, columns.stop - columns.start, self.program.chunk
@@ -206,6 +210,10 @@ class Placed(NamedTuple):
             for buffer, spec in zip(buffers, self.program._record, strict=True)
         ]
         return Advanced(lanes, records, self._first(outcomes, turns))
+
+    def _sent(self, arrays: list[np.ndarray]) -> list[Any]:
+        """A program on a CPU takes NumPy's arrays faster than `device_put` does."""
+        return arrays if self.program._cpu else jax.device_put(arrays, self.device)
 
     def _first(self, buffer: jax.Array, rows: int) -> np.ndarray:
         """The first rows of a buffer, on the host."""

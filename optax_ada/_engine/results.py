@@ -71,10 +71,18 @@ def allocate(
         "grid in parts.",
     )
     return Results(
-        {name: np.zeros((runs, *spec.shape), spec.dtype) for name, spec in specs.items()},
+        {name: _zeros(runs, spec, recorder.summarizes) for name, spec in specs.items()},
         np.zeros(runs, np.int32),
         [np.zeros(shape, np.uint8) for shape in kept],
     )
+
+
+def _zeros(runs: int, spec: jax.ShapeDtypeStruct, summarizes: bool) -> np.ndarray:
+    if summarizes:
+        return np.zeros((runs, *spec.shape), spec.dtype)
+    # In memory the records come first, as the program gives them, so that filing one is a plain
+    # copy. For a simple map, a transposition would take longer than the steps.
+    return np.zeros((spec.shape[0], runs, *spec.shape[1:]), spec.dtype).swapaxes(0, 1)
 
 
 def _require(needed: int, what: str, remedy: str) -> None:

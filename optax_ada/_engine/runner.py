@@ -17,6 +17,9 @@ _STOP_SECONDS = 0.7
 _SAVE_SECONDS = 1.0
 _SAVE_SHARE = 0.05
 
+# Starting a thread takes as long as a small sweep. These start when needed, and are used again.
+_threads = futures.ThreadPoolExecutor(2**16, "sweep")
+
 
 class Saver(Protocol):
     """Where progress is saved."""
@@ -41,11 +44,10 @@ def run_tasks(
         for device in devices:
             part.on(device)
     crew = _Crew(goals, waiting, saver, jax.enable_x64.value, threading.Event())
-    pool = futures.ThreadPoolExecutor(max(len(devices), 1), "sweep")
     running: list[futures.Future[None]] = []
     try:
         for device in devices:
-            running.append(pool.submit(crew.work, device))
+            running.append(_threads.submit(crew.work, device))
             if saver:
                 saver.stay_open_for(running[-1])
         while True:
@@ -61,8 +63,6 @@ def run_tasks(
         # Workers save and leave after their segment. One that is compiling is not waited for.
         futures.wait(running, _STOP_SECONDS)
         raise
-    finally:
-        pool.shutdown(wait=False)
 
 
 def _share_done(goals: Mapping[Task, int]) -> float:

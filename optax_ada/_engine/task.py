@@ -99,12 +99,15 @@ class Task:
         columns = schedule.columns(segment.start, segment.stop)
         if not part.recorder.summarizes:
             named = results.reduced(part.recorder, part.traced, advanced.records, diverged_at)
-            for name, array in named.items():
-                if real.all():
-                    # Without the mask, the records are copied only once.
-                    part.results.records[name][rows.reshape(runs.shape), columns] = array
-                else:
-                    part.results.records[name][rows, columns] = array[real]
+            # The turns with idle lanes come last, and all have equally many.
+            full = int(real.all(1).sum())
+            for turns, lanes in (
+                (slice(full), slice(None)),
+                (slice(full, None), slice(real[-1].sum())),
+            ):
+                where = part.rows[runs[turns, lanes]]
+                for name, array in named.items() if where.size else ():
+                    _put(part.results.records[name][:, columns], where, array[turns, lanes])
             return
         whole = [array[real] for array in advanced.records]
         if segment.stop - segment.start < schedule.length:
@@ -162,3 +165,12 @@ class Task:
         """Rows of shape (turns, chunk). Idle lanes repeat the last run."""
         runs = self.part.plan.runs(self.index, turn, turns)
         return self.part.rows[np.minimum(runs, self.part.plan.size - 1)]
+
+
+def _put(array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    """`array[rows] = values`. For consecutive rows a slice does it, many times faster."""
+    first, last = rows[0, 0], rows[-1, -1]
+    if last - first + 1 == rows.size and (np.diff(rows[0]) == 1).all():
+        array[first : last + 1].reshape(values.shape, copy=False)[...] = values
+    else:
+        array[rows] = values

@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct
 from optax_ada import _jaxpr
 from optax_ada._engine import layouts
 from optax_ada._engine.cost import Cost
-from optax_ada._engine.leaves import all_finite, cast, fitted, is_key, nbytes, raw, steady_types
+from optax_ada._engine.leaves import cast, fitted, is_key, nbytes, raw, steady_types
 from optax_ada._engine.meshes import without_mesh
 from optax_ada._engine.settings import trace_settings
 from optax_ada._engine.system import Point, State, Step, Stepped, System, typed_key
@@ -66,7 +66,9 @@ class Traced(Generic[State]):
         def ends_finite(leaves: Leaves) -> jax.Array:
             position = system.position(self.unpack(leaves))
             self.moving = [any(leaf is part for part in position) for leaf in leaves]
-            return all_finite(position)
+            # Joined, the arrays need one kernel, where each would need three to be compiled.
+            flags = [jnp.isfinite(part).ravel() for part in position]
+            return jnp.concatenate([jnp.ones(1, bool), *flags]).all()
 
         steps: list[_jaxpr.Function] = []
 

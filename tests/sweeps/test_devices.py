@@ -46,8 +46,9 @@ def watch_devices():
     used, real = set(), Placed.advance
 
     def watched(self, lanes, *args):
-        used.update(lanes.diverged_at.devices())
-        return real(self, lanes, *args)
+        advanced = real(self, lanes, *args)
+        used.update(advanced.lanes.diverged_at.devices())
+        return advanced
 
     Placed.advance = watched
     return used

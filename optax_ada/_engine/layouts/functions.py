@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+import jax
+
 from optax_ada import _jaxpr
 from optax_ada._engine.layouts import rewrites
 
@@ -15,11 +17,18 @@ class Functions:
     observe: _jaxpr.Function
     ends_finite: _jaxpr.Function
     lead: _jaxpr.Function | None
+    _consts: dict[jax.Device, list[list[jax.Array]]] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[_jaxpr.Function]:
         yield from (self.init, self.step, self.observe, self.ends_finite)
         if self.lead:
             yield self.lead
+
+    def consts_on(self, device: jax.Device) -> list[list[jax.Array]]:
+        """The data of each function. It is sent once, and stays for later calls."""
+        if device not in self._consts:
+            self._consts[device] = jax.device_put([each.consts for each in self], device)
+        return self._consts[device]
 
     def rewritten(self, platform: str) -> "Functions":
         init, step, observe, ends_finite, *lead = (rewrites.apply(each, platform) for each in self)

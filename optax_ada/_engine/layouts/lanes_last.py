@@ -26,7 +26,7 @@ LEAST_VECTOR = 16
 """The fewest lanes that fill a CPU's vector registers."""
 
 _MOST_TERMS = 64
-_MOST_MULTIPLICATIONS = 400_000
+_MOST_MULTIPLICATIONS = 150_000
 _MOST_ELEMENTS = 4096
 _STORED = frozenset({"div", "dot_general", "logistic", "tanh"})
 _REDUCTIONS: dict[str, Combine] = {"reduce_sum": lax.add, "reduce_max": lax.max}
