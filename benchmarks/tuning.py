@@ -18,9 +18,9 @@ from benchmarks import models
 from benchmarks.timing import duration, row, speedup, table
 from optax_ada import sweeps
 
-STEPS, REPORTS, BATCH, SEEDS = 810, 27, 32, 7
+STEPS, REPORTS, BATCH, SEEDS = 810, 27, 32, 9
 OPTUNA_TRIALS = 200
-OUR_TRIALS = 32, 64, 128, 192, 256, 384, 512
+OUR_TRIALS = 128, 192, 256, 384, 512
 # Each is searched on a log scale. The moments' decays are one minus the last two.
 RANGES = {"learning_rate": (1e-5, 1), "decay": (1e-6, 1e-1), "r1": (1e-2, 1), "r2": (1e-4, 1e-1)}
 

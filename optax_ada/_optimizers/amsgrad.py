@@ -34,6 +34,9 @@ from optax_ada._optimizers.trees import check_both_real_or_complex, is_placehold
 Convention = Literal["paper", "torch", "keras", "optax"]
 MaxScope = Literal["element", "leaf"]
 
+# In roots of the maximum. At the highest b2 that packed state allows, mu can reach 100.
+_LARGEST_MU = 200
+
 
 class ScaleByAmsgradState(NamedTuple):
     """State of `scale_by_amsgrad`.
@@ -77,8 +80,10 @@ class PackedAmsgradState(NamedTuple):
     @classmethod
     def packed(cls, state: ScaleByAmsgradState, nu_unit: float = 1.0) -> Self:
         nu = jax.tree.map(lambda x: x if x.dtype == jnp.bool_ else x / nu_unit, state.nu)
-        # The word has no room for a nu above its maximum.
-        moments = state.mu, jax.tree.map(jnp.minimum, nu, state.nu_max), state.nu_max
+        # A word has no room for a mu or a nu that is larger than any step could have made it.
+        limits = jax.tree.map(lambda x: _LARGEST_MU * jnp.sqrt(x), state.nu_max)
+        mu = jax.tree.map(lambda x, most: x.clip(-most, most).astype(x.dtype), state.mu, limits)
+        moments = mu, jax.tree.map(jnp.minimum, nu, state.nu_max), state.nu_max
         words = AmsgradWords().words(moments, state.count)
         return cls(state.count, words, jnp.float32(nu_unit), state.mean_log_b1, state.mean_log_b2)
 

@@ -131,15 +131,23 @@ class AmsgradWords(_Words):
         mu, nu, nu_max = (moment.astype(jnp.float32) for moment in moments)
         peak = (bits_of(nu_max) + (1 << 18)) & _PEAK
         power = peak & EXPONENT_BITS
-        # nu never exceeds the maximum, so it fits. It has 20 more bits here, for the noise.
-        fine = (nu * inverse_power(power) * 2**29).astype(jnp.int32).astype(jnp.uint32)
-        nu_bits = (fine + (even_noise(nu.shape, count, 0) >> 12)) >> 20
-        scaled = bits_of(mu * inverse_power(_root_of(power)) * (1 / _MU_SCALE))
-        size = ((scaled & ~_SIGN) + (fresh_noise(mu.shape, count, 0) >> 13)) >> 9
-        word = scaled & _SIGN | peak | jnp.minimum(size, _MU) & _MU | nu_bits
+        # nu never exceeds the maximum, so this sum is from 2 to 4. Its mantissa is then nu's 10
+        # bits and 13 more, for the noise. A cast to an integer would take five instructions.
+        fine = bits_of(nu * inverse_power(power) + 2)
+        # One noise serves all of a step's values of nu, whose last bit is only 0.2% of the maximum.
+        nu_bits = (fine + (even_noise((), count, 0) >> 19)) >> 13 & _NU
+        scaled = bits_of(mu * _inverse_root_of(power) * (1 / _MU_SCALE))
+        # The noise cannot carry into the sign, since mu is far below the largest value that fits.
+        rounded = scaled + (fresh_noise(mu.shape, count, 0) >> 13)
+        word = rounded & _SIGN | peak | rounded >> 9 & _MU | nu_bits
         return jnp.where(jnp.isnan(mu) | jnp.isnan(nu_max), np.uint32(0x7FC00000), word)
 
 
 def _root_of(power: jax.Array) -> jax.Array:
     """The bits of a power of two near the root of the one with these bits."""
     return ((power + np.uint32(127 << 23)) >> 1) & EXPONENT_BITS
+
+
+def _inverse_root_of(power: jax.Array) -> jax.Array:
+    """1 over `_root_of(power)`, as a float."""
+    return float_of((np.uint32(382 << 22) - (power >> 1)) & EXPONENT_BITS)
