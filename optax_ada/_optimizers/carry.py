@@ -31,7 +31,7 @@ _PARTS = 256
 _NOISE_STREAM = 2
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "watch"))
+@functools.partial(jax.jit, static_argnames="dtype")
 def settle(
     update: jax.Array,
     recomputed: jax.Array,
@@ -40,9 +40,8 @@ def settle(
     count: jax.Array,
     *,
     dtype: np.dtype,
-    watch: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the update to send, and the new stored carry.
+    """Returns the update to send, and the new stored carry with the history for `arrival`.
 
     The weight goes to one of the two values around `weight + update`, and the carry picks which.
     What is sent reads that choice from the new carry, so that XLA's CPU back end can overwrite the
@@ -55,13 +54,10 @@ def settle(
         weight: The weight before the update.
         count: The number of this update, from 1.
         dtype: The type of the update to send.
-        watch: Whether to keep the history that `arrival.failed` reads.
     """
     update, weight = lax.stop_gradient((update.astype(jnp.float32), weight))
     grid = np.dtype(weight.dtype)
-    largest = np.float32(jnp.finfo(grid).max)
-    # An infinite weight must stay so, and inf - inf would make it NaN.
-    start = lax.clamp(-largest, widened_exactly(weight), largest)
+    start = _finite(weight)
 
     amount, history = _load(lax.stop_gradient(stored), start, grid)
     below, spacing = _neighbours(start + update, grid)
@@ -70,14 +66,39 @@ def settle(
     move = round_to_nearest(jnp.where(up, below + spacing, below) - start, dtype)
     end = round_to_nearest(start + move, grid)
     low = jnp.where(up, _ROUNDED_UP, np.uint32(0))
-    if watch:
-        low |= arrival.recorded(history, start, end, grid, count)
+    low |= arrival.recorded(history, start, end, grid, count)
     stored = written_first(_save(wanted - (end - start), low, end, grid, stored.dtype, count))
 
-    probe = arrival.probe(count) if watch else None
+    probe = arrival.probe(count)
     up = _low_bits(stored) & _ROUNDED_UP != 0
     sent = _rounded_update(recomputed.astype(jnp.float32), start, up, probe, grid, dtype)
     return round_to_nearest(sent, dtype).astype(dtype), stored
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def settle_unwatched(
+    update: jax.Array, stored: jax.Array, weight: jax.Array, count: jax.Array, *, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """`settle` for an update that is sure to arrive, and that cannot be computed twice.
+
+    XLA stores each sum that two loops share, so this has only one: the update plus the carry.
+    """
+    grid = np.dtype(weight.dtype)
+    start = _finite(lax.stop_gradient(weight))
+    wanted = update.astype(jnp.float32) + _load(lax.stop_gradient(stored), start, grid)[0]
+    # A whole number of the weight's steps lands on one value, however the compiler fuses the sum.
+    move = round_to_nearest(round_to_nearest(start + wanted, grid) - start, dtype)
+    end = round_to_nearest(start + move, grid)
+    left = lax.stop_gradient(wanted - (end - start))
+    return move.astype(dtype), _save(
+        left, np.uint32(0), lax.stop_gradient(end), grid, stored.dtype, count
+    )
+
+
+def _finite(weight: jax.Array) -> jax.Array:
+    """The weight as float32. An infinite one must stay so, and inf - inf would make it NaN."""
+    largest = np.float32(jnp.finfo(weight.dtype).max)
+    return lax.clamp(-largest, widened_exactly(weight), largest)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
@@ -85,15 +106,13 @@ def _rounded_update(
     update: jax.Array,
     start: jax.Array,
     up: jax.Array,
-    probe: jax.Array | None,
+    probe: jax.Array,
     grid: np.dtype,
     dtype: np.dtype,
 ) -> jax.Array:
     below, spacing = _neighbours(start + update, grid)
     target = jnp.where(up, below + spacing, below)
     move = target - start
-    if probe is None:
-        return move
     # The most that can be added to the move, with either sign, so that it still rounds to target.
     # It leaves room for the sum's own rounding to `dtype`.
     slack = (0.5 - 2**-9) * _spacing(target * (1 - 2**-12), grid) - abs(move) * 2**-7
@@ -134,7 +153,7 @@ def _load(stored: jax.Array, weight: jax.Array, grid: np.dtype) -> tuple[jax.Arr
 
 def _save(
     amount: jax.Array,
-    low: jax.Array,
+    low: jax.Array | np.uint32,
     weight: jax.Array,
     grid: np.dtype,
     dtype: np.dtype,

@@ -142,9 +142,7 @@ def _settle(
     for update, stored, grad, weight in zip(exact, *others, strict=True):
         like = grad if grad is not None and jnp.issubdtype(grad.dtype, jnp.floating) else weight
         if is_carried(weight, stored):
-            update, stored = carry.settle(
-                update, update, stored, weight, count, dtype=like.dtype, watch=False
-            )
+            update, stored = carry.settle_unwatched(update, stored, weight, count, dtype=like.dtype)
         elif _has_narrow_type(like):
             update = update.astype(like.dtype)
         sent.append(update)

@@ -292,9 +292,7 @@ def _update_leaf(
     # gets its own, from inputs times a 1 that XLA cannot recognize.
     one = jnp.minimum(count, 1)
     again = update_from(*jax.tree.map(lambda x: x * one.astype(x.dtype), (grad, stored)))
-    sent, new_carry = carry.settle(
-        update, again, old_carry, weight, count, dtype=np.dtype(result), watch=True
-    )
+    sent, new_carry = carry.settle(update, again, old_carry, weight, count, dtype=np.dtype(result))
     return _Stepped(sent, stored, new_carry)
 
 

@@ -160,6 +160,7 @@ def chain(folder, system=None, **options):
 @pytest.mark.filterwarnings("ignore:.*may differ in rounding")
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_folder_continues(tmp_path, version, monkeypatch):
+    monkeypatch.setattr("optax_ada.sweeps._results.VERSION", "a later one")
     shutil.unpack_archive(STORED / f"resume-v{version}.zip", tmp_path)
     refused(tmp_path, lambda: chain(tmp_path, logistic(0.6)), "another sweep")
     with stopped_after(2, steps_at_a_time=7):
