@@ -1,5 +1,6 @@
 """In which directions is the loss sharpest?"""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,21 +12,29 @@ from optax_ada.dynamics._hessian import Loss, Operator, Vector
 from optax_ada.dynamics._vectors import inner_product
 from optax_ada.sweeps import whole_number
 
-# The basis grows by blocks of `count` vectors and a few spare ones, which speed up the last pairs.
-_SPARE = 2
-# How many blocks the basis holds, and how many of them a restart keeps.
-_BLOCKS, _KEPT_BLOCKS = 6, 2
-_MOST_RESTARTS = 100
+# The basis has this many vectors more than twice `count`.
+_SPARE = 10
+_MOST_RESTARTS = 200
 
 
 class _Search(NamedTuple):
-    """Orthonormal vectors along each leaf's first axis, best first, and the operator's images."""
+    """Thick-restart Lanczos iteration.
+
+    Attributes:
+        basis: Orthonormal vectors along each leaf's first axis. Those not yet made are zero.
+        projected: The operator within the basis.
+        known: How many vectors the last restart kept. The next in the basis is the one to apply.
+        errors: The relative residual of each pair that was asked for.
+        checked: The values when they last converged. A fresh vector then searched for more.
+    """
 
     basis: Vector
-    images: Vector
-    values: jax.Array
+    projected: jax.Array
+    known: jax.Array
     errors: jax.Array
+    checked: jax.Array
     restarts: jax.Array
+    is_done: jax.Array
 
 
 def eigenpairs(
@@ -37,8 +46,9 @@ def eigenpairs(
 ) -> tuple[jax.Array, optax.Params]:
     """The Hessian's `count` largest eigenvalues, and their eigenvectors.
 
-    It runs block Lanczos iteration with restarts until the pairs converge, so it finds repeated
-    eigenvalues too. It holds `12 * (count + 2)` copies of the weights, and works under `jax.jit`.
+    It runs Lanczos iteration with restarts until the pairs converge, and then again from a fresh
+    vector, so it finds repeated eigenvalues too. It holds about `4 * count + 22` copies of the
+    weights, and works under `jax.jit`.
 
     Args:
         loss_fn: A scalar function of `params`.
@@ -72,58 +82,95 @@ def eigenpairs(
 def _largest_pairs(
     operator: Operator, weights: Vector, size: int, count: int
 ) -> tuple[jax.Array, Vector]:
-    block, blocks = count + _SPARE, _BLOCKS
-    if block * blocks >= size:  # One block spans everything.
-        block, blocks = size, 1
-    rows = block * blocks
+    rows = min(2 * count + _SPARE, size)
     real = _hessian.real_type(weights)
     tolerance = max(float(jnp.finfo(leaf).eps) for leaf in weights) ** 0.75
 
-    def extend(index: jax.Array, search: _Search) -> _Search:
-        # Continue from the block before, or after a restart from the best vectors.
-        is_first = (search.restarts > 0) & (index == _KEPT_BLOCKS)
-        source = jnp.where(is_first, 0, jnp.maximum(index - 1, 0)) * block
-        images = [jax.lax.dynamic_slice_in_dim(leaf, source, block) for leaf in search.images]
-        seeds = rows * search.restarts + index * block + jnp.arange(block)
-        fresh = jax.vmap(lambda seed: _hessian.scattered_like(weights, seed))(seeds)
-        vectors = _new_directions(images, search.basis, fresh)
-        basis, images = jax.tree.map(
-            lambda stack, new: jax.lax.dynamic_update_slice_in_dim(stack, new, index * block, 0),
-            (search.basis, search.images),
-            (vectors, jax.lax.map(operator, vectors)),
+    def fresh(basis: Vector, seed: jax.Array) -> Vector:
+        return _unit(_outside(_hessian.scattered_like(weights, seed), basis)[0])
+
+    def extend(
+        seed: jax.Array, index: jax.Array, carry: tuple[Vector, jax.Array, jax.Array]
+    ) -> tuple[Vector, jax.Array, jax.Array]:
+        basis, projected, _ = carry
+        rest, parts, length = _outside(operator([leaf[index] for leaf in basis]), basis)
+        projected = projected.at[index].set(parts[:rows]).at[:, index].set(parts[:rows])
+        # With nothing left, the basis holds all that its first vector leads to.
+        following = jax.lax.cond(
+            length > 0, lambda: _unit(rest), lambda: fresh(basis, seed + index)
         )
-        return search._replace(basis=basis, images=images)
+        return _with_row(basis, index + 1, following), projected, length
 
     def restart(search: _Search) -> _Search:
-        first = jnp.where(search.restarts == 0, 0, _KEPT_BLOCKS)
-        search = jax.lax.fori_loop(first, blocks, extend, search)
-        values, rotation = jnp.linalg.eigh(_overlaps(search.basis, search.images))
-        kept = jnp.arange(rows) < _KEPT_BLOCKS * block
-        values, rotation = values[::-1], rotation.T[::-1] * kept[:, None]
-        basis, images = _combined(rotation, search.basis), _combined(rotation, search.images)
-        best = jax.tree.map(lambda leaf: leaf[:count], (values, basis, images))
-        misses = jax.vmap(
-            lambda value, vector, image: _length(optax.tree.add_scale(image, -value, vector))
-        )(*best)
-        errors = misses / jnp.maximum(abs(values).max(), jnp.finfo(real).tiny)
-        return _Search(basis, images, values[:count], errors, search.restarts + 1)
-
-    def unfinished(search: _Search) -> jax.Array:
-        most = _MOST_RESTARTS if rows < size else 1
-        return (search.errors.max() > tolerance) & (search.restarts < most)
+        seed = (rows + 1) * (search.restarts + 1)
+        start = search.basis, search.projected, jnp.zeros((), real)
+        extended = functools.partial(extend, seed)
+        basis, projected, length = jax.lax.fori_loop(search.known, rows, extended, start)
+        values, rotation = jnp.linalg.eigh(projected)
+        values, rotation = values[::-1], rotation.T[::-1]
+        scale = jnp.maximum(abs(values).max(), jnp.finfo(real).tiny)
+        errors = abs(length * rotation[:, -1]) / scale
+        # One vector leads to only one of several equal eigenvalues. So the search ends only when
+        # a fresh vector has found the next value down, and has changed none above it.
+        converged = (errors[:count] <= tolerance).all()
+        unchanged = (abs(values[:count] - search.checked) <= 10 * tolerance * scale).all()
+        next_is_known = (errors[count : count + 1] <= tolerance**0.5).all()
+        is_done = (rows == size) | (converged & unchanged & next_is_known) | jnp.isnan(scale)
+        begins_anew = converged & ~unchanged
+        known = jnp.where(begins_anew, count, (count + rows) // 2)
+        is_kept = jnp.arange(rows) < known
+        kept = _combined(jnp.pad(rotation * is_kept[:, None], (0, 1)), basis)
+        last = [leaf[rows] for leaf in basis]
+        following = jax.lax.cond(begins_anew, lambda: fresh(kept, seed + rows), lambda: last)
+        return _Search(
+            _with_row(kept, known, following),
+            jnp.diag(values * is_kept),
+            known.astype(jnp.int32),
+            errors[:count],
+            jnp.where(begins_anew, values[:count], search.checked),
+            search.restarts + 1,
+            is_done,
+        )
 
     zeros = jax.vmap(lambda _: [jnp.zeros_like(_hessian.widened(leaf)) for leaf in weights])
-    empty, ones = zeros(jnp.arange(rows)), jnp.ones(count, real)
-    found = jax.lax.while_loop(unfinished, restart, _Search(empty, empty, ones, ones, jnp.int32(0)))
-    values = jnp.where(found.errors <= tolerance**0.5, found.values, jnp.nan)
+    zero, unknown = jnp.int32(0), jnp.full(count, jnp.inf, real)
+    basis = _with_row(
+        zeros(jnp.arange(rows + 1)), zero, _unit(_hessian.scattered_like(weights, zero))
+    )
+    first = _Search(
+        basis, jnp.zeros((rows, rows), real), zero, unknown, unknown, zero, jnp.bool(False)
+    )
+    found = jax.lax.while_loop(lambda s: ~s.is_done & (s.restarts < _MOST_RESTARTS), restart, first)
+    values = jnp.where(found.errors <= tolerance**0.5, found.projected.diagonal()[:count], jnp.nan)
     return values, [leaf[:count] for leaf in found.basis]
 
 
-def _overlaps(left: Vector, right: Vector) -> jax.Array:
-    """The inner product of each row of `left` with each row of `right`."""
+def _with_row(stack: Vector, index: jax.Array, vector: Vector) -> Vector:
+    return [
+        jax.lax.dynamic_update_index_in_dim(leaf, row.astype(leaf.dtype), index, 0)
+        for leaf, row in zip(stack, vector, strict=True)
+    ]
+
+
+def _outside(vector: Vector, basis: Vector) -> tuple[Vector, jax.Array, jax.Array]:
+    """What `vector` adds to the basis, its parts along the basis, and the length of the former.
+
+    The length is 0 if what is left is only rounding.
+    """
+    parts = _overlaps(basis, vector)
+    once = optax.tree.sub(vector, _combined(parts, basis))
+    # One pass leaves rounding errors along the basis. A second removes them.
+    errors = _overlaps(basis, once)
+    twice = optax.tree.sub(once, _combined(errors, basis))
+    length = _length(twice)
+    return twice, parts + errors, jnp.where(2 * length < _length(once), 0, length)
+
+
+def _overlaps(stack: Vector, vector: Vector) -> jax.Array:
+    """The inner product of each row of `stack` with `vector`."""
     products = [
-        jnp.einsum("i...,j...->ij", a.conj(), b, precision="highest", out_sharding=_whole(a)).real
-        for a, b in zip(left, right, strict=True)
+        jnp.einsum("i...,...->i", a.conj(), b, precision="highest", out_sharding=_whole(a)).real
+        for a, b in zip(stack, vector, strict=True)
     ]
     return sum(products[1:], products[0])
 
@@ -138,28 +185,6 @@ def _combined(factors: jax.Array, stack: Vector) -> Vector:
     return [
         jnp.tensordot(factors.astype(leaf.dtype), leaf, 1, precision="highest") for leaf in stack
     ]
-
-
-def _new_directions(vectors: Vector, basis: Vector, fresh: Vector) -> Vector:
-    """Orthonormal rows for what `vectors` add to `basis`, with `fresh` to fill the rest."""
-    eps = jnp.finfo(_hessian.real_type(vectors)).eps
-
-    def outside_basis(vectors: Vector) -> Vector:
-        return optax.tree.sub(vectors, _combined(_overlaps(vectors, basis), basis))
-
-    def orthonormal(vectors: Vector) -> tuple[Vector, jax.Array]:
-        """Also says which rows stand for more than rounding errors."""
-        squares, rotation = jnp.linalg.eigh(_overlaps(vectors, vectors))
-        scales = jnp.maximum(squares, eps) ** -0.5
-        return _combined(scales[:, None] * rotation.T, vectors), squares > 100 * eps
-
-    def unit_or_zero(vector: Vector) -> Vector:
-        return optax.tree.scale(_length(vector) > 10 * eps, _unit(vector))
-
-    vectors, real = orthonormal(jax.vmap(unit_or_zero)(outside_basis(jax.vmap(_unit)(vectors))))
-    vectors = jax.vmap(optax.tree.where)(real, vectors, jax.vmap(_unit)(fresh))
-    # One pass leaves errors that it has itself magnified. A second removes them.
-    return jax.lax.fori_loop(0, 2, lambda _, v: orthonormal(outside_basis(v))[0], vectors)
 
 
 def _length(vector: Vector) -> jax.Array:

@@ -61,10 +61,12 @@ def shading(height: np.ndarray, column: np.ndarray, rows: int) -> np.ma.MaskedAr
     `height` has a row of points for each run, from 0 at the bottom of the picture to 1 at its top.
     `column` is each run's column.
     """
-    inside = (height >= 0) & (height < 1)
-    row = (height[inside] * rows).astype(int).clip(0, rows - 1)
-    cells = column[inside.nonzero()[0]] * rows + row
-    counts = np.bincount(cells, minlength=rows * (column[-1] + 1)).reshape(-1, rows).T
+    # Points outside the picture, and NaN, go to a spare row. A mask would be far slower.
+    row = np.where((height >= 0) & (height < 1), height * rows, rows).astype(np.int32)
+    cells = (row + (column * (rows + 1))[:, None]).ravel("K")
+    counts = (
+        np.bincount(cells, minlength=(rows + 1) * (column[-1] + 1)).reshape(-1, rows + 1).T[:-1]
+    )
     # Two cells thick, since a line thinner than a pixel can vanish.
     counts[1:] = np.maximum(counts[1:], counts[:-1])
     # Each column has its own scale, or a fixed point would leave chaos too faint to see.
