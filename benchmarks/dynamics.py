@@ -8,7 +8,8 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from benchmarks.sweeps import Network, rates_for
+from benchmarks.architectures import rates_for
+from benchmarks.sweeps import Network
 from benchmarks.timing import duration, race, row, speedup, table
 from optax_ada import dynamics, sweeps
 from optax_ada.dynamics._vectors import floats_of

@@ -100,7 +100,8 @@ def large_trees():
             if name == "AdaDelta":
                 ours, theirs = {name: optax_ada.adadelta()}, optax.adadelta(1.0)
             else:
-                ours = {f"{name} {c}": optax_ada.amsgrad(1e-3, convention=c) for c in CONVENTIONS}
+                conventions = CONVENTIONS if tree == "one array" else CONVENTIONS[:1]
+                ours = {f"{name} {c}": optax_ada.amsgrad(1e-3, convention=c) for c in conventions}
                 theirs = optax.amsgrad(1e-3)
             rivals = {key: stepping(tx, grads) for key, tx in (ours | {"optax": theirs}).items()}
             rivals["floor"] = copying(size * FLOOR_WORDS[name] // 2)
@@ -111,7 +112,7 @@ def large_trees():
                     key,
                     tree,
                     duration(times[key]),
-                    speedup(times, key, "optax"),
+                    speedup(times, key, "optax", 3.5 if name == "AdaDelta" else 1),
                     f"{speedup(times, key, best)}, {best.split()[1]}",
                     speedup(times, key, "floor"),
                 )
@@ -141,7 +142,8 @@ def packed_state():
                 "optax": stepping(makers["optax"](1e-3), grads),
             }
             times = race(rivals | torch_variants(name, grads, ["fused"]), rounds=15)
-            ratios = (speedup(times, "ours", peer) for peer in ("optax", "torch fused"))
+            targets = {"optax": 5 if name == "AdaDelta" else 1.7, "torch fused": 1.1}
+            ratios = (speedup(times, "ours", *pair) for pair in targets.items())
             row(name, tree, duration(times["ours"]), *ratios)
 
 
@@ -154,11 +156,12 @@ def half_precision_weights():
             ours = {
                 "float32": makers["ours"](1e-3),
                 "packed": makers["ours"](1e-3, state_dtype="packed"),
+                "float32, `compensated`": optax_ada.compensated(makers["ours"](1e-3)),
             }
             txs = ours | {"optax": makers["optax"](1e-3)}
             times = race({key: stepping(tx, grads) for key, tx in txs.items()}, rounds=41)
             for key in ours:
-                row(name, tree, key, duration(times[key]), speedup(times, key, "optax"))
+                row(name, tree, key, duration(times[key]), speedup(times, key, "optax", 1))
 
 
 def pairs():

@@ -17,19 +17,13 @@ from matplotlib.figure import Figure
 from scipy import signal
 
 import optax_ada
+from benchmarks.architectures import LOGISTIC, rates_for
 from benchmarks.optimizers import arrays
-from benchmarks.sweeps import Network, rates_for
+from benchmarks.sweeps import Network
 from benchmarks.timing import duration, once, race, row, speedup, table
 from optax_ada import dynamics, plot, study, sweeps
 
 QUIET = {"progress": False}
-LOGISTIC = sweeps.iterated_map(lambda x, r: r * x * (1 - x), 0.3)
-
-
-@jax.jit
-@jax.vmap
-def logistic_by_hand(r):
-    return jax.lax.scan(lambda x, _: (r * x * (1 - x), x), 0.3, length=1500)[1][500:]
 
 
 def drawn(draw):
@@ -49,7 +43,7 @@ def map_cases(scale, fresh_path):
     runs, report = sweep(), diagnose()
     x, found = runs["x"], dynamics.spectrum(runs["x"])
     plane = report.coarsen(r=100).construct(r=("a", "b")).drop_vars("r")
-    yield "`sweep` of a map, 1,000 runs", sweep, "vmap", lambda: logistic_by_hand(grid["r"])
+    yield "`sweep` of a map, 1,000 runs", sweep
     yield "the same with `resume_dir`", lambda: sweep(resume_dir=fresh_path()), "none", sweep
     yield (
         "`to_netcdf` of it",
@@ -93,12 +87,6 @@ def training_cases(scale, fresh_path):
     system, grid = network.system(), {"learning_rate": 1000 * rates_for(300 * scale)}
     runs = sweeps.sweep(Network((2, 3, 1)).system(), grid, steps=99, **QUIET)
     yield "`suggest_learning_rate`, 300 rates", lambda: dynamics.suggest_learning_rate(runs)
-    yield (
-        "`final_state`, 1,000 steps",
-        lambda: sweeps.final_state(system, {"learning_rate": 1e-3}, steps=1000),
-        "scan",
-        functools.partial(jax.jit(lambda rate: network.by_hand(rate, 1000)), 1e-3),
-    )
     flat, unravel = ravel_pytree(network.params)
 
     def loss(flat):

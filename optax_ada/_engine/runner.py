@@ -24,7 +24,8 @@ _threads = futures.ThreadPoolExecutor(2**16, "sweep")
 class Saver(Protocol):
     """Where progress is saved."""
 
-    def save(self, task: Task) -> None: ...
+    def save(self, task: Task) -> float:
+        """Returns the seconds that saving less often would have spared."""
 
     def stay_open_for(self, worker: "futures.Future[None]") -> None:
         """After Ctrl-C, a worker may still be saving when the call has returned."""
@@ -115,9 +116,8 @@ class _Crew:
             stopping, began = task.clock == goal or self.stop.is_set(), time.monotonic()
             if stopping or (self.saver and began > save_at):
                 task.lanes = None if task.clock == task.length else placed.leave(lanes)
-                if self.saver:
-                    self.saver.save(task)
-                now = time.monotonic()
-                save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
+                spent = time.monotonic() - began
+                spent += self.saver.save(task) if self.saver else 0
+                save_at = time.monotonic() + max(_SAVE_SECONDS, spent / _SAVE_SHARE)
         if task.clock == task.length:
             task.release()

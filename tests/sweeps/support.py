@@ -80,6 +80,7 @@ def stopped_after(saves, steps_at_a_time):
         save(journal)
         if next(done) >= saves:
             raise KeyboardInterrupt
+        return 0
 
     def short(self, clock, until):
         return choose(self, clock, min(until, clock + steps_at_a_time))

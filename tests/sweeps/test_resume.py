@@ -136,7 +136,7 @@ def test_a_call_right_after_ctrl_c_waits_for_the_last_save(tmp_path, monkeypatch
             returned.wait()
             time.sleep(0.5)
         clocks.append(journal._task.clock)
-        real(journal)
+        return real(journal)
 
     def interrupt(goals):
         saving.wait()

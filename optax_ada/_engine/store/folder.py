@@ -86,8 +86,8 @@ class Folder:
             current.write(self._path)
         return self
 
-    def save(self, task: Task) -> None:
-        self._journals[task].save()
+    def save(self, task: Task) -> float:
+        return self._journals[task].save()
 
     def stay_open_for(self, worker: "futures.Future[None]") -> None:
         self._lock.hold_for(worker)

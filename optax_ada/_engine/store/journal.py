@@ -6,6 +6,7 @@ counts, and holds the lanes. The last save goes into the npz itself, so a short 
 
 import io
 import itertools
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,7 +32,8 @@ class Journal:
     def _forget(self) -> None:
         self._clocks, self._log_bytes, self._checksum = [0], 0, 0
 
-    def save(self) -> None:
+    def save(self) -> float:
+        """Returns the seconds spent on what every save writes again, which the log is not."""
         task = self._task
         head: dict[str, ArrayLike] = {"stamp": self._stamp, "clock": task.clock}
         new = _contents(task.changes(self._clocks[-1], task.clock))
@@ -40,7 +42,9 @@ class Journal:
         else:
             head["lanes"] = task.lanes
             self._append(new)
+        began = time.monotonic()
         files.write_arrays(self._head, {**head, "clocks": self._clocks, "checksum": self._checksum})
+        return time.monotonic() - began
 
     def _append(self, contents: Iterable[np.ndarray]) -> None:
         with self._log.open("ab") as stream:
