@@ -62,7 +62,8 @@ def run(
         own_tasks = [task for task in tasks if not shared or processes.is_own(task)]
         with together():
             saver = folder.attach(parts, own_tasks) if folder else None
-        runner.run_tasks({task: task.length for task in own_tasks}, saver, report)
+        with together():
+            runner.run_tasks({task: task.length for task in own_tasks}, saver, report)
         if shared:
             processes.gather(arrays, tasks)
     chunk = max(own.chunk for own in plans)

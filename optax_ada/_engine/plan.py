@@ -13,7 +13,7 @@ from optax_ada._engine.layouts import LEAST_VECTOR
 # The elements that a chunk keeps in memory. On a CPU: enough to repay the cost of calling each
 # kernel, and few enough to stay in a core's cache. On a GPU: enough for every multiprocessor.
 _CPU_ELEMENTS, _CPU_MOST_LANES = 2**21, 512
-_LANES_FIRST = 4, 32
+_MOST_LANES_FIRST = 32
 _GPU_ELEMENTS, _GPU_MOST_LANES = 2**26, 2**17
 # With the lanes last, kernels are fewer and cheaper to call.
 _VECTOR_ELEMENTS = 2**15
@@ -81,7 +81,7 @@ def chunk_size(cost: Cost, device: jax.Device, lanes: int, every: int) -> int:
         least = LEAST_VECTOR * (2 if cost.live <= _CACHED_ELEMENTS else 1)
         most = np.clip(_VECTOR_ELEMENTS // cost.live, least, _CPU_MOST_LANES)
     else:
-        most = np.clip(_CPU_ELEMENTS // cost.live, *_LANES_FIRST)
+        most = np.clip(_CPU_ELEMENTS // cost.live, 1, _MOST_LANES_FIRST)
     most = power_of_two_within(min(int(most), _CPU_MEMORY // cost.peak_bytes))
     operations, elements = cost.each_step(1 / every)
 

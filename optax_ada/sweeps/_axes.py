@@ -58,24 +58,26 @@ class Column(NamedTuple):
 def column(name: str, given: object) -> Column:
     if isinstance(given, Static):
         return _static_column(name, items_of(name, given.values))
-    if isinstance(given, range) or (
-        hasattr(given, "shape") and np.asarray(given).dtype.kind not in "OU"
-    ):
+    if isinstance(given, range) or (is_array(given) and np.asarray(given).dtype.kind not in "OU"):
         return _traced_column(name, _one_dimensional(name, np.array(given)))
     items = items_of(name, given)
     # One item of each type is enough, and far quicker for a long list.
-    if all(map(is_number, dict(zip(map(type, items), items, strict=True)).values())):
+    if all(map(_is_number, dict(zip(map(type, items), items, strict=True)).values())):
         return _traced_column(name, _one_dimensional(name, np.array(items)))
     return _static_column(name, items)
 
 
-def is_number(value: object) -> bool:
-    is_array = isinstance(value, np.ndarray | jax.Array | np.bool_)
-    return is_array or isinstance(value, numbers.Number)
+def is_array(value: object) -> bool:
+    """Whether it is an array or a scalar of NumPy, JAX, xarray or the like, and not a type."""
+    return hasattr(value, "__array__") and not isinstance(value, str | type)
+
+
+def _is_number(value: object) -> bool:
+    return is_array(value) or isinstance(value, numbers.Number)
 
 
 def items_of(name: str, given: object) -> list[object]:
-    if isinstance(given, np.ndarray | jax.Array):
+    if is_array(given):
         return _one_dimensional(name, np.asarray(given)).tolist()
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise ValueError(
@@ -177,8 +179,10 @@ def plain(name: str, item: object) -> Hashable:
     """A static value in Python's own types."""
     if isinstance(item, Static):
         return plain(name, item.values)
-    if isinstance(item, np.generic | np.ndarray | jax.Array):
-        return plain(name, item.tolist())
+    if isinstance(item, np.str_):
+        return str(item)
+    if is_array(item):
+        return plain(name, np.asarray(item).tolist())
     if isinstance(item, list) or type(item) is tuple:
         return tuple(plain(name, part) for part in item)
     if isinstance(item, float) and np.isnan(item):

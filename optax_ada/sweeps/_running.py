@@ -7,7 +7,7 @@ import xarray as xr
 
 from optax_ada import _engine
 from optax_ada.sweeps import _bridge, _results
-from optax_ada.sweeps._axes import Static
+from optax_ada.sweeps._axes import Static, is_array
 from optax_ada.sweeps._counts import checked_span, whole_number
 from optax_ada.sweeps._grid import Grid, GridLike
 from optax_ada.sweeps._observables import check_disjoint
@@ -125,6 +125,6 @@ def final_state(system: System[State], point: Mapping[str, object], *, steps: in
 def _as_axis(value: object) -> object:
     if isinstance(value, Static):
         return Static(_as_axis(value.values))
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        return np.atleast_1d(value)
+    if is_array(value):
+        return np.atleast_1d(np.asarray(value))
     return value if isinstance(value, list | range) else [value]

@@ -212,3 +212,10 @@ def test_a_random_table_is_judged_by_whole_rows():
 def test_a_single_point_needs_no_marks():
     system = sweeps.System(lambda n, k: jnp.ones(n), lambda x, t, n, k: (k * x, {}))
     assert sweeps.final_state(system, {"n": 2, "k": 3.0}, steps=2).tolist() == [9, 9]
+
+
+def test_the_coordinates_of_a_result_can_be_swept_again():
+    runs = quiet_sweep(SUM, {"a": [1, 2], "b": [0.5], "name": ["x", "yy"]}, steps=1)
+    grid = {"a": runs["a"], "b": [runs["b"][0]], "name": runs["name"]}
+    xr.testing.assert_identical(quiet_sweep(SUM, grid, steps=1), runs)
+    assert sweeps.final_state(SUM, {name: runs[name][-1] for name in grid}, steps=1) == 207

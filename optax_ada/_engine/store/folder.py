@@ -144,10 +144,7 @@ class Folder:
             return f"{_PROBES} is missing or damaged"
         new = probes.take(parts)
         differing = old.differing(new)
-        if (
-            np.array_equal(old.is_first_step, new.is_first_step)
-            and differing[old.is_first_step].any()
-        ):
+        if np.array_equal(old.is_decisive, new.is_decisive) and differing[old.is_decisive].any():
             raise self._another_sweep(_SYSTEM)
         if stored.data != self._identity.data:
             return "the data differ"

@@ -67,7 +67,7 @@ class Identity:
     def numbers(self) -> list[str]:
         """The constants written in the code, such as a threshold that is seldom reached."""
         written = (n for each in self._functions for n in _jaxpr.written_numbers(each.body))
-        sizes = {float(np.float32(abs(n.item()))) for n in written if n.dtype.kind not in "bO"}
+        sizes = {float(abs(n.item())) for n in written if n.dtype.kind not in "bO"}
         return sorted({f"{size:.6g}" for size in sizes - _COMMON_NUMBERS if size == size})
 
     @property

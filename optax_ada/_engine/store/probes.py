@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ada import _jaxpr
 from optax_ada._engine import settings
 from optax_ada._engine.leaves import packed, unpacked
 from optax_ada._engine.pace import Segment
@@ -22,15 +23,17 @@ _POINTS, _TIMES = 8, 24
 _PUSHES = 0.0, 0.01, 0.3, 3.0, 100.0
 _GENTLE_PUSHES = 0.0, 0.01
 _RELATIVE_TOLERANCE = 1e-4
+# No rounding moves the first step of a run this far, even with 16-bit products.
+_DECISIVE_DIFFERENCE = 0.05
 _ROUNDINGS, _NOISE_FACTOR = 4, 30
 
 
 class Probes(NamedTuple):
-    """Measurements, how far rounding may move each, and which are of a run's own first step."""
+    """Measurements, how far rounding may move each, and which no user's word can overrule."""
 
     values: np.ndarray
     tolerances: np.ndarray
-    is_first_step: np.ndarray
+    is_decisive: np.ndarray
 
     def differing(self, other: "Probes") -> np.ndarray:
         if self.values.shape != other.values.shape:
@@ -39,7 +42,7 @@ class Probes(NamedTuple):
             # An overflow makes the tolerance infinite or NaN, and then proves nothing.
             apart = abs(self.values - other.values) > self.tolerances + other.tolerances
         sound = [np.isfinite(each.values + each.tolerances) for each in (self, other)]
-        return apart | (self.is_first_step & (sound[0] != sound[1]))
+        return apart | (self.is_decisive & (sound[0] != sound[1]))
 
 
 def take(parts: list[Part]) -> Probes:
@@ -62,11 +65,13 @@ def _cases(part: Part) -> Iterator[Probes]:
         stepper = _Stepper(part, some)
         start, records = stepper.step(None, 0)
         values, sizes = stepper.measure(records)
-        yield Probes(values, 10 * _RELATIVE_TOLERANCE * sizes, np.ones(len(values), bool))
+        for slack, decides in (10 * stepper.tolerance, False), (_DECISIVE_DIFFERENCE, True):
+            yield Probes(values, slack * sizes, np.full(len(values), decides))
         for push, t in zip(pushes, times, strict=True):
             yield stepper.probe(start, push, int(t))
     # One set of points is enough to follow a schedule.
-    yield from (stepper.probe(start, 0.0, t) for t in np.unique(even_times).tolist())
+    for t in np.unique(even_times).tolist():
+        yield stepper.probe([_at_time(leaf, t) for leaf in start], 0.0, t)
 
 
 class _Stepper:
@@ -76,6 +81,8 @@ class _Stepper:
         self._traced, self._placed = part.traced, part.on(settings.local_devices()[0])
         self._points = self._placed.points(part.request.points.take(rows[None]))
         self._lanes = np.unique(np.linspace(0, len(rows) - 1, _POINTS).astype(int))
+        types = {_jaxpr.dtype_of(var) for e in part.traced.written.equations for var in e.outvars}
+        self.tolerance = max([_RELATIVE_TOLERANCE, *map(_eps, types)])
 
     def step(
         self, state: list[np.ndarray] | None, t: int
@@ -91,11 +98,11 @@ class _Stepper:
     def probe(self, start: list[np.ndarray], push: float, t: int) -> Probes:
         """A step from a pushed state. Another from a few roundings away gauges the noise."""
         pushed = [
-            _pushed(leaf, push, index) if moves else _at_time(leaf, t)
+            _pushed(leaf, push, index) if moves else leaf
             for index, (leaf, moves) in enumerate(zip(start, self._traced.moving, strict=True))
         ]
         jittered = [
-            _jittered(leaf, index) if moves else leaf
+            _jittered(leaf, index) if moves and leaf.itemsize > 2 else leaf
             for index, (leaf, moves) in enumerate(zip(pushed, self._traced.moving, strict=True))
         ]
         (values, slack), (nearby, _) = (self._change(state, t) for state in (pushed, jittered))
@@ -112,13 +119,16 @@ class _Stepper:
         """What a step records and how it changes the state, and the slack for rounding."""
         after, records = self.step(state, t)
         # Integers may hold rounded bits, such as packed moments, which no tolerance can compare.
-        pairs = [pair for pair in zip(state, after, strict=True) if _eps(pair[0])]
+        pairs = [pair for pair in zip(state, after, strict=True) if _eps(pair[0].dtype)]
         pairs = pairs or list(zip(state, after, strict=True))
         values, sizes = self.measure([*records, *(_real(new) - _real(old) for old, new in pairs)])
         _, roundings = self.measure(
-            [*(0 * _real(each) for each in records), *(_eps(new) * _real(new) for _, new in pairs)]
+            [
+                *(0 * _real(each) for each in records),
+                *(_eps(new.dtype) * _real(new) for _, new in pairs),
+            ]
         )
-        return values, _RELATIVE_TOLERANCE * sizes + roundings
+        return values, self.tolerance * sizes + roundings
 
 
 def _random(size: int, seed: int) -> np.ndarray:
@@ -136,8 +146,8 @@ def _real(array: np.ndarray) -> np.ndarray:
     )
 
 
-def _eps(array: np.ndarray) -> float:
-    return float(jnp.finfo(array.dtype).eps) if jnp.issubdtype(array.dtype, jnp.inexact) else 0.0
+def _eps(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0.0
 
 
 def _pushed(leaf: np.ndarray, push: float, seed: int) -> np.ndarray:
@@ -146,7 +156,7 @@ def _pushed(leaf: np.ndarray, push: float, seed: int) -> np.ndarray:
 
 def _jittered(leaf: np.ndarray, seed: int) -> np.ndarray:
     signs = np.sign(_random(leaf[0].size, seed + 1)).reshape(leaf.shape[1:])
-    return (leaf * (1 + _ROUNDINGS * _eps(leaf) * signs)).astype(leaf.dtype)
+    return (leaf * (1 + _ROUNDINGS * _eps(leaf.dtype) * signs)).astype(leaf.dtype)
 
 
 def _at_time(leaf: np.ndarray, t: int) -> np.ndarray:
