@@ -128,14 +128,17 @@ def test_a_save_costs_what_is_new(tmp_path):
 
 def test_a_call_right_after_ctrl_c_waits_for_the_last_save(tmp_path, monkeypatch):
     system, real, clocks = logistic(), Journal.save, []
-    saving, returned = threading.Event(), threading.Event()
+    saving, returned, woke = (threading.Event() for _ in range(3))
 
     def slow_save(journal):
-        if not saving.is_set():
+        is_first = not saving.is_set()
+        if is_first:
             saving.set()
             returned.wait()
             time.sleep(0.5)
         clocks.append(journal._task.clock)
+        if is_first:
+            woke.set()
         return real(journal)
 
     def interrupt(goals):
@@ -150,6 +153,7 @@ def test_a_call_right_after_ctrl_c_waits_for_the_last_save(tmp_path, monkeypatch
         sweeps.sweep(system, {"r": [3.9]}, steps=20_000, resume_dir=tmp_path)
     returned.set()
     quiet_sweep(system, {"r": [3.9]}, steps=20_000, resume_dir=tmp_path)
+    assert woke.wait(60)
     assert clocks == sorted(clocks) and clocks[0] < clocks[-1] == 20_000
 
 
