@@ -28,7 +28,8 @@ class Effort(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """
+    """What the plan needs to know of a system.
+
     Attributes:
         live: The array elements that one step keeps in memory. Other results are fused.
         peak_bytes: An upper estimate of one run's memory: as if no intermediate were ever freed.

@@ -181,6 +181,14 @@ def test_a_few_choices_all_run_to_the_end():
     assert set(found.trials["kind"]) == {None, "round"}
 
 
+def test_a_type_or_a_tuple_is_a_fixed_value():
+    def step(x, t, b, dtype, pair):
+        return x, {"loss": jnp.asarray((b - pair[1]) ** 2, dtype)}
+
+    space = {"b": [0, 1, 2], "dtype": np.float32, "pair": (0, 1)}
+    assert tuned(sweeps.System(lambda **_: 0.0, step), space).best == space | {"b": 1}
+
+
 def test_diverged_runs_rank_last_and_are_reported():
     system = sweeps.training(jnp.square, 1.0, optax.sgd, observe={"size": lambda w: w**2})
     found = tuned(

@@ -12,7 +12,8 @@ FILE = "sweep.json"
 
 
 class Manifest(NamedTuple):
-    """
+    """The content of the file.
+
     Attributes:
         request: What the caller asked for.
         plans: The chunk and the depth of each group of runs.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optax_ada.sweeps._axes import Static, column, items_of, plain
+from optax_ada.sweeps._axes import Static, column, is_array, items_of, plain
 
 # Keeps the values of an unbounded distribution finite, and those of a bounded one off its bounds.
 _MARGIN = 1e-4
@@ -39,7 +39,7 @@ class Space:
             lists = (list, range, set, frozenset, *[tuple] * isinstance(given, Static))
             if any(hasattr(inner, method) for method in ("ppf", "icdf", "rvs")):
                 self.sides[name] = _distribution(name, inner, isinstance(given, Static))
-            elif isinstance(inner, lists) or getattr(inner, "shape", ()) != ():
+            elif isinstance(inner, lists) or (is_array(inner) and np.ndim(inner)):
                 self.sides[name] = _choice(name, inner, isinstance(given, Static))
             else:
                 self.fixed[name] = plain(name, inner)
