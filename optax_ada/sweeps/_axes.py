@@ -6,7 +6,7 @@ import functools
 import numbers
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ def column(name: str, given: object) -> Column:
     return _static_column(name, items)
 
 
-def is_array(value: object) -> bool:
+def is_array(value: object) -> TypeGuard[np.ndarray]:
     """Whether it is an array or a scalar of NumPy, JAX, xarray or the like, and not a type."""
     return hasattr(value, "__array__") and not isinstance(value, str | type)
 
