@@ -220,11 +220,6 @@ def source_of(body: Body) -> str:
     return body.debug_info.func_src_info or ""
 
 
-def passed_through(body: Body) -> list[bool]:
-    """For each argument, whether it is returned as it came."""
-    return [any(var is result for result in body.outvars) for var in body.invars]
-
-
 def holds_only_arrays(body: Body) -> bool:
     """Whether `body` is plain arithmetic: no side effects, references or user-defined types."""
     return not (body.effects or body.is_high) and all(

@@ -6,7 +6,7 @@ A *segment* is the stretch of a task that one call of the program covers.
 """
 
 from optax_ada._engine.api import chunk_for, run, trace
-from optax_ada._engine.leaves import all_finite, fitted, inexact_leaves, is_key, settled
+from optax_ada._engine.leaves import all_finite, fitted, inexact_leaves, settled
 from optax_ada._engine.meshes import off_mesh
 from optax_ada._engine.request import (
     NEVER,
@@ -47,7 +47,6 @@ __all__ = [
     "fitted",
     "hardware",
     "inexact_leaves",
-    "is_key",
     "off_mesh",
     "run",
     "settled",

@@ -1,6 +1,7 @@
 """Runs tasks on threads, one for each core or device."""
 
 import collections
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -72,18 +73,15 @@ def _share_done(goals: Mapping[Task, int]) -> float:
     return done / runs if runs else 1.0
 
 
+@dataclasses.dataclass(frozen=True)
 class _Crew:
     """What the worker threads share."""
 
-    def __init__(
-        self,
-        goals: Mapping[Task, int],
-        waiting: collections.deque[Task],
-        saver: Saver | None,
-        x64: bool,
-        stop: threading.Event,
-    ):
-        self.goals, self.waiting, self.saver, self.x64, self.stop = goals, waiting, saver, x64, stop
+    goals: Mapping[Task, int]
+    waiting: collections.deque[Task]
+    saver: Saver | None
+    x64: bool
+    stop: threading.Event
 
     def work(self, device: jax.Device) -> None:
         with settings.engine_settings(), jax.enable_x64(self.x64):

@@ -169,7 +169,6 @@ def _with_probe(probe: Probe, system: System) -> _engine.System[_Probed]:
         noisy = system.noisy
         if isinstance(system, TrainingSystem) and "batch_size" in point:
             noisy = system.draws_batches(point)
-        noisy |= any(map(_engine.is_key, jax.tree.leaves(state)))
         traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), noisy)
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
         record = _Record(evidence, scalars, traits)
