@@ -1,3 +1,3 @@
 """The version, which results record even where the package is not installed."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -6,6 +6,7 @@ A *segment* is the stretch of a task that one call of the program covers.
 """
 
 from optax_ada._engine.api import chunk_for, run, trace
+from optax_ada._engine.iteration import Iteration, Point, Stepped, typed_key
 from optax_ada._engine.leaves import all_finite, fitted, inexact_leaves, settled
 from optax_ada._engine.meshes import off_mesh
 from optax_ada._engine.request import (
@@ -23,12 +24,12 @@ from optax_ada._engine.request import (
 from optax_ada._engine.settings import engine_settings, hardware
 from optax_ada._engine.states import States
 from optax_ada._engine.store import digest
-from optax_ada._engine.system import Point, Stepped, System, typed_key
 
 __all__ = [
     "NEVER",
     "Arrays",
     "Group",
+    "Iteration",
     "Outcome",
     "Point",
     "Points",
@@ -39,7 +40,6 @@ __all__ = [
     "States",
     "Stepped",
     "Store",
-    "System",
     "all_finite",
     "chunk_for",
     "digest",

@@ -8,18 +8,18 @@ import jax
 import numpy as np
 
 from optax_ada._engine import plan, processes, results, runner, settings, store, tracing
+from optax_ada._engine.iteration import Iteration, State
 from optax_ada._engine.leaves import nbytes
 from optax_ada._engine.plan import Plan
 from optax_ada._engine.program import program_for
 from optax_ada._engine.request import Group, Outcome, Recorder, Request, Store
 from optax_ada._engine.states import Kept, States
-from optax_ada._engine.system import State, System
-from optax_ada._engine.task import Part, Task
+from optax_ada._engine.task import PlannedGroup, Task
 from optax_ada._engine.tracing import Traced
 
 
 def run(
-    system: System[State],
+    system: Iteration[State],
     request: Request[State],
     recorder: Recorder,
     resume: Store | None = None,
@@ -44,8 +44,8 @@ def run(
         if shared:
             processes.check_same([identity.request, identity.program])
         plans = processes.agreed(stored or plans, bool(stored)) if shared else stored or plans
-        parts = [
-            Part(
+        planned = [
+            PlannedGroup(
                 request,
                 recorder,
                 arrays,
@@ -58,19 +58,21 @@ def run(
             for group, kept, traced, own in zip(groups, arrays.kept, traces, plans, strict=True)
         ]
         numbers = itertools.count()
-        tasks = [Task(part, next(numbers), i) for part in parts for i in range(part.plan.tasks)]
+        tasks = [
+            Task(group, next(numbers), i) for group in planned for i in range(group.plan.tasks)
+        ]
         own_tasks = [task for task in tasks if not shared or processes.is_own(task)]
         with together():
-            saver = folder.attach(parts, own_tasks) if folder else None
+            saver = folder.attach(planned, own_tasks) if folder else None
         with together():
             runner.run_tasks({task: task.length for task in own_tasks}, saver, report)
         if shared:
             processes.gather(arrays, tasks)
     chunk = max(own.chunk for own in plans)
-    return Outcome(arrays.records, arrays.diverged_at, _states(request, parts), chunk)
+    return Outcome(arrays.records, arrays.diverged_at, _states(request, planned), chunk)
 
 
-def trace(system: System[State], request: Request[State]) -> list[Traced[State]]:
+def trace(system: Iteration[State], request: Request[State]) -> list[Traced[State]]:
     """The system traced for each group. What is wrong with it shows here, before any run."""
     values = request.points.take(np.zeros(1, int))
     point = {name: jax.ShapeDtypeStruct((), axis.dtype) for name, axis in values.items()}
@@ -100,13 +102,13 @@ def _plan(request: Request, recorder: Recorder, group: Group, traced: Traced) ->
     return Plan(size, chunk, depth, schedule.chain > 0)
 
 
-def _states(request: Request[State], parts: Sequence[Part]) -> States[State]:
+def _states(request: Request[State], planned: Sequence[PlannedGroup]) -> States[State]:
     """The kept lanes, in the order of their runs."""
     if request.keep_at is None:
         return States(0, [])
     by_row = {
-        int(row): Kept(part.traced, lane)
-        for part in parts
-        for row, lane in zip(part.rows[:: part.plan.depth], part.kept, strict=True)
+        int(row): Kept(group.traced, lane)
+        for group in planned
+        for row, lane in zip(group.rows[:: group.plan.depth], group.kept, strict=True)
     }
     return States(request.keep_at, [by_row[row] for row in sorted(by_row)])

@@ -11,7 +11,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from optax_ada._engine.system import State
+from optax_ada._engine.iteration import State
 
 # A state may start as a Python int or a scalar, and take its type from the first steps.
 _MOST_TYPE_CHANGES = 3

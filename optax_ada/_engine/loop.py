@@ -16,7 +16,7 @@ from jax import lax
 
 from optax_ada import _jaxpr
 from optax_ada._engine.layouts import Functions, Layout
-from optax_ada._engine.pace import Room
+from optax_ada._engine.pace import Capacity
 from optax_ada._engine.request import NEVER
 
 Carry = TypeVar("Carry")
@@ -68,7 +68,7 @@ class Loop:
 
     functions: Functions
     layout: Layout
-    room: Room
+    capacity: Capacity
     blocks: Blocks
     chained: bool
 
@@ -96,12 +96,12 @@ class Loop:
 
         # One spare slot takes the writes of the steps after the last recorded one.
         specs = jax.tree.leaves((self.functions.step.result.seen, self.functions.observe.result))
-        buffers = [_zeros((self.room.records + 1, chunk), spec) for spec in specs]
+        buffers = [_zeros((self.capacity.records + 1, chunk), spec) for spec in specs]
         carry = (
             _Recording(lanes, buffers, jnp.int32(0)),
-            jnp.zeros((self.room.turns, chunk), "int32"),
+            jnp.zeros((self.capacity.turns, chunk), "int32"),
         )
-        if self.room.turns == 1:
+        if self.capacity.turns == 1:
             recording, outcomes = one_turn(0, carry)
         else:
             recording, outcomes = lax.fori_loop(jnp.int32(0), count.turns, one_turn, carry)

@@ -20,7 +20,7 @@ class Segment(NamedTuple):
     stop: int
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """The most turns and records that one call of a program can hold."""
 
     turns: int
@@ -52,11 +52,11 @@ class _Gauge:
 class Pace:
     """Chooses the segments of one schedule. `guess` is a number of steps that is surely quick."""
 
-    def __init__(self, schedule: Schedule, room: Room, guess: int):
-        self._schedule, self._room = schedule, room
+    def __init__(self, schedule: Schedule, capacity: Capacity, guess: int):
+        self._schedule, self._capacity = schedule, capacity
         # Each kind of step has its own speed: observables can make a recorded one far slower.
         edges = schedule.start, schedule.lead_in, schedule.transient, schedule.steps
-        self._stages = [
+        self._spans = [
             (range(max(start, schedule.start), stop), _Gauge(guess))
             for start, stop in itertools.pairwise(edges)
         ]
@@ -67,18 +67,20 @@ class Pace:
         schedule = self._schedule
         turn, done = divmod(clock, schedule.length)
         start = schedule.start + done
-        if not done and sum(len(steps) / gauge.count for steps, gauge in self._stages) <= 1:
-            room = min(self._room.turns, self._room.records // max(len(schedule.recorded), 1))
-            if turns := min(self._whole_runs.count, room, (until - clock) // schedule.length):
+        if not done and sum(len(steps) / gauge.count for steps, gauge in self._spans) <= 1:
+            capacity = min(
+                self._capacity.turns, self._capacity.records // max(len(schedule.recorded), 1)
+            )
+            if turns := min(self._whole_runs.count, capacity, (until - clock) // schedule.length):
                 return Segment(turn, turns, start, schedule.steps)
-        steps, gauge = self._stage(start)
+        steps, gauge = self._span(start)
         length = min(gauge.count, steps.stop - start, until - clock)
         if start >= schedule.transient:
-            length = min(length, self._room.records * schedule.every)
+            length = min(length, self._capacity.records * schedule.every)
         return Segment(turn, 1, start, start + length)
 
     def learn(self, segment: Segment, seconds: float) -> None:
-        steps, gauge = self._stage(segment.start)
+        steps, gauge = self._span(segment.start)
         if segment.stop - segment.start == self._schedule.length:
             self._whole_runs.learn(segment.turns, seconds)
             if segment.turns == 1 and seconds > 4 * _SEGMENT_SECONDS:
@@ -86,5 +88,5 @@ class Pace:
         else:
             gauge.learn(segment.stop - segment.start, seconds)
 
-    def _stage(self, step: int) -> tuple[range, _Gauge]:
-        return next(stage for stage in self._stages if step in stage[0])
+    def _span(self, step: int) -> tuple[range, _Gauge]:
+        return next(span for span in self._spans if step in span[0])

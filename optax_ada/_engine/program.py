@@ -14,7 +14,7 @@ from optax_ada import _jaxpr
 from optax_ada._engine import layouts, settings
 from optax_ada._engine.leaves import nbytes, packed, unpacked
 from optax_ada._engine.loop import Blocks, Counts, Lanes, Loop
-from optax_ada._engine.pace import Pace, Room, Segment
+from optax_ada._engine.pace import Capacity, Pace, Segment
 from optax_ada._engine.plan import Plan, power_of_two_within
 from optax_ada._engine.request import Arrays, Schedule
 from optax_ada._engine.tracing import Traced
@@ -97,8 +97,8 @@ class Program:
         buffer = _CPU_BUFFER_BYTES if self._cpu else _GPU_BUFFER_BYTES
         records = min(max(buffer // (self.chunk * max(nbytes(self._record), 1)), 1), _MOST_RECORDS)
         layout = layouts.choose(traced.functions, traced.platform, self.chunk, traced.cost.is_small)
-        room = Room(min(shape.turns, records), records)
-        self._loop = Loop(traced.functions, layout, room, shape.blocks, shape.chained)
+        capacity = Capacity(min(shape.turns, records), records)
+        self._loop = Loop(traced.functions, layout, capacity, shape.blocks, shape.chained)
         self._compiled: dict[jax.Device, futures.Future[jax.stages.Compiled]] = {}
         self._paces: dict[Schedule, Pace] = {}
 
@@ -111,7 +111,9 @@ class Program:
             )
             # The trace does not say how long a while loop or a callback takes.
             foreseen = self._loop.functions.are_predictable
-            self._paces[schedule] = Pace(schedule, self._loop.room, int(guess) if foreseen else 1)
+            self._paces[schedule] = Pace(
+                schedule, self._loop.capacity, int(guess) if foreseen else 1
+            )
         return self._paces[schedule]
 
     def trace(self, device: jax.Device) -> jax.stages.Traced:
@@ -132,7 +134,7 @@ class Program:
         return jax.jit(loop.advance, donate_argnums=1).trace(
             consts,
             Lanes(first, state),
-            [spec((loop.room.turns, self.chunk), axis.dtype) for axis in point],
+            [spec((loop.capacity.turns, self.chunk), axis.dtype) for axis in point],
             [spec(leaf.shape, leaf.dtype) for leaf in shared],
             Counts._make(spec((), np.int32) for _ in Counts._fields),
         )
@@ -182,7 +184,7 @@ class Placed(NamedTuple):
 
     def points(self, values: Arrays) -> list[chex.Array]:
         """The traced values of some turns, as the program takes them."""
-        shape = self.program._loop.room.turns, self.program.chunk
+        shape = self.program._loop.capacity.turns, self.program.chunk
         axes = [np.resize(axis, shape) for axis in jax.tree.leaves(values)]
         return self._sent(axes)
 

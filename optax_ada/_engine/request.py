@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import chex
 import numpy as np
 
+from optax_ada._engine.iteration import State
 from optax_ada._engine.states import States
-from optax_ada._engine.system import State
 
 Seen = TypeVar("Seen")
 Arrays: TypeAlias = dict[str, np.ndarray]

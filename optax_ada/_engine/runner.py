@@ -37,14 +37,14 @@ def run_tasks(
 ) -> None:
     """Advances each task to the clock that is its goal. `report` gets the share that is done."""
     waiting = collections.deque(task for task, goal in goals.items() if task.clock < goal)
-    parts = dict.fromkeys(task.part for task in waiting)
-    alone = any(part.traced.functions.factorize_stacks for part in parts)
+    groups = dict.fromkeys(task.group for task in waiting)
+    alone = any(group.traced.functions.factorize_stacks for group in groups)
     # Two threads that each give LAPACK a stack of matrices can deadlock.
     alone = alone and settings.local_devices()[0].platform == "cpu"
     devices = settings.workers()[: 1 if alone else len(waiting)]
-    for part in parts:
+    for group in groups:
         for device in devices:
-            part.on(device)
+            group.on(device)
     crew = _Crew(goals, waiting, saver, jax.enable_x64.value, threading.Event())
     running: list[futures.Future[None]] = []
     try:
@@ -93,7 +93,7 @@ class _Crew:
                 self._advance(task, device)
 
     def _advance(self, task: Task, device: jax.Device) -> None:
-        placed, schedule = task.part.on(device), task.part.request.schedule
+        placed, schedule = task.group.on(device), task.group.request.schedule
         pace, goal, keep = placed.program.pace(schedule), self.goals[task], task.keep_clock
         lanes = placed.enter(task.first_lanes())
         placed.compiled.result()

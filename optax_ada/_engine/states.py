@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple
 import jax
 import numpy as np
 
+from optax_ada._engine.iteration import State
 from optax_ada._engine.leaves import unpacked
-from optax_ada._engine.system import State
 from optax_ada._engine.tracing import Traced
 
 

@@ -17,7 +17,7 @@ from optax_ada._engine.tracing import Traced
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Part:
+class PlannedGroup:
     """A group of runs, with all that its tasks share."""
 
     request: Request
@@ -45,13 +45,13 @@ class Region(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """`number` counts through all parts, and `index` within this one.
+    """`number` counts through all groups, and `index` within this one.
 
     `clock` counts the steps that each lane has taken, over all turns. `lanes` holds them as
     bytes while the task is paused.
     """
 
-    part: Part
+    group: PlannedGroup
     number: int
     index: int
     clock: int = 0
@@ -59,16 +59,16 @@ class Task:
 
     @property
     def length(self) -> int:
-        return self.part.plan.turns(self.index) * self.part.request.schedule.length
+        return self.group.plan.turns(self.index) * self.group.request.schedule.length
 
     @property
     def rows(self) -> np.ndarray:
-        return self.part.rows[self.part.plan.span(self.index)]
+        return self.group.rows[self.group.plan.span(self.index)]
 
     @property
     def keep_clock(self) -> int | None:
         """When the lanes are kept: at the request's step, in the last turn."""
-        request = self.part.request
+        request = self.group.request
         if request.keep_at is None:
             return None
         return self.length - (request.schedule.steps - request.keep_at)
@@ -76,38 +76,38 @@ class Task:
     @property
     def kept(self) -> np.ndarray:
         """This task's share of the kept lanes."""
-        chunk = self.part.plan.chunk
-        return self.part.kept[self.index * chunk : (self.index + 1) * chunk]
+        chunk = self.group.plan.chunk
+        return self.group.kept[self.index * chunk : (self.index + 1) * chunk]
 
     def first_lanes(self) -> np.ndarray | None:
         """The lanes to go on from, or None for new runs."""
-        start = self.part.request.start
+        start = self.group.request.start
         if self.clock or start is None:
             return self.lanes
         return np.stack([start.runs[row].row for row in self._padded_rows(0, 1)[0]])
 
     def values(self, segment: Segment) -> Arrays:
-        return self.part.request.points.take(self._padded_rows(segment.turn, segment.turns))
+        return self.group.request.points.take(self._padded_rows(segment.turn, segment.turns))
 
     def file(self, segment: Segment, advanced: Advanced) -> None:
         """Puts a segment's records into the results, or aside until they can be summarized."""
-        part, schedule = self.part, self.part.request.schedule
-        runs = part.plan.runs(self.index, segment.turn, segment.turns)
-        real = runs < part.plan.size
-        rows, diverged_at = part.rows[runs[real]], advanced.diverged_at[real]
-        part.results.diverged_at[rows] = diverged_at
+        group, schedule = self.group, self.group.request.schedule
+        runs = group.plan.runs(self.index, segment.turn, segment.turns)
+        real = runs < group.plan.size
+        rows, diverged_at = group.rows[runs[real]], advanced.diverged_at[real]
+        group.results.diverged_at[rows] = diverged_at
         columns = schedule.columns(segment.start, segment.stop)
-        if not part.recorder.summarizes:
-            named = results.reduced(part.recorder, part.traced, advanced.records, diverged_at)
+        if not group.recorder.summarizes:
+            named = results.reduced(group.recorder, group.traced, advanced.records, diverged_at)
             # The turns with idle lanes come last, and all have equally many.
             full = int(real.all(1).sum())
             for turns, lanes in (
                 (slice(full), slice(None)),
                 (slice(full, None), slice(real[-1].sum())),
             ):
-                where = part.rows[runs[turns, lanes]]
+                where = group.rows[runs[turns, lanes]]
                 for name, array in named.items() if where.size else ():
-                    _put(part.results.records[name][:, columns], where, array[turns, lanes])
+                    _put(group.results.records[name][:, columns], where, array[turns, lanes])
             return
         whole = [array[real] for array in advanced.records]
         if segment.stop - segment.start < schedule.length:
@@ -116,9 +116,9 @@ class Task:
             whole = [unfinished[: len(rows)] for unfinished in self._unfinished]
         if segment.stop == schedule.steps:
             for name, array in results.reduced(
-                part.recorder, part.traced, whole, diverged_at
+                group.recorder, group.traced, whole, diverged_at
             ).items():
-                part.results.records[name][rows] = array
+                group.results.records[name][rows] = array
 
     def release(self) -> None:
         """Frees what a finished task no longer needs."""
@@ -127,16 +127,16 @@ class Task:
 
     def changes(self, since: int, until: int) -> Iterator[Region]:
         """All that the steps between two clocks write, so that a save costs only what is new."""
-        part, schedule = self.part, self.part.request.schedule
+        group, schedule = self.group, self.group.request.schedule
         (first, begin), (last, end) = (divmod(clock, schedule.length) for clock in (since, until))
         finished = self._real_rows(first, last)
-        yield Region(part.results.diverged_at, (finished,))
+        yield Region(group.results.diverged_at, (finished,))
         if (keep := self.keep_clock) is not None and since < keep <= until:
             yield Region(self.kept, (slice(None),))
         # Spans of turns and of steps: the rest of a turn, whole turns, and the start of a turn.
         spans = [(last, last + 1, begin if first == last else 0, end)] if end else []
-        arrays = [part.results.records[name] for name in sorted(part.results.records)]
-        if part.recorder.summarizes:
+        arrays = [group.results.records[name] for name in sorted(group.results.records)]
+        if group.recorder.summarizes:
             yield from (Region(array, (finished,)) for array in arrays)
         elif first < last:
             spans += [
@@ -145,7 +145,7 @@ class Task:
             ]
         for turn, stop_turn, start, stop in spans:
             columns = schedule.columns(schedule.start + start, schedule.start + stop)
-            if part.recorder.summarizes:
+            if group.recorder.summarizes:
                 yield from (Region(array, (slice(None), columns)) for array in self._unfinished)
             else:
                 rows = self._real_rows(turn, stop_turn)
@@ -154,17 +154,17 @@ class Task:
     @functools.cached_property
     def _unfinished(self) -> list[np.ndarray]:
         """The records of the runs under way, which a summary needs whole."""
-        records = len(self.part.request.schedule.recorded)
-        return results.blank_records(self.part.traced, len(self._real_rows(0, 1)), records)
+        records = len(self.group.request.schedule.recorded)
+        return results.blank_records(self.group.traced, len(self._real_rows(0, 1)), records)
 
     def _real_rows(self, turn: int, stop_turn: int) -> np.ndarray:
-        runs = self.part.plan.runs(self.index, turn, stop_turn - turn)
-        return self.part.rows[runs[runs < self.part.plan.size]]
+        runs = self.group.plan.runs(self.index, turn, stop_turn - turn)
+        return self.group.rows[runs[runs < self.group.plan.size]]
 
     def _padded_rows(self, turn: int, turns: int) -> np.ndarray:
         """Rows of shape (turns, chunk). Idle lanes repeat the last run."""
-        runs = self.part.plan.runs(self.index, turn, turns)
-        return self.part.rows[np.minimum(runs, self.part.plan.size - 1)]
+        runs = self.group.plan.runs(self.index, turn, turns)
+        return self.group.rows[np.minimum(runs, self.group.plan.size - 1)]
 
 
 def _put(array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:

@@ -12,15 +12,17 @@ from jax import ShapeDtypeStruct
 from optax_ada import _jaxpr
 from optax_ada._engine import layouts
 from optax_ada._engine.cost import Cost
+from optax_ada._engine.iteration import Iteration, Point, State, Step, Stepped, typed_key
 from optax_ada._engine.leaves import cast, fitted, is_key, nbytes, raw, steady_types
 from optax_ada._engine.meshes import without_mesh
 from optax_ada._engine.settings import trace_settings
-from optax_ada._engine.system import Point, State, Step, Stepped, System, typed_key
 
 Leaves = list[jax.Array]
 Specs = Mapping[str, ShapeDtypeStruct]
 
-_traces: "weakref.WeakKeyDictionary[System, dict[Hashable, Traced]]" = weakref.WeakKeyDictionary()
+_traces: "weakref.WeakKeyDictionary[Iteration, dict[Hashable, Traced]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Traced(Generic[State]):
@@ -35,7 +37,7 @@ class Traced(Generic[State]):
 
     def __init__(
         self,
-        system: System[State],
+        system: Iteration[State],
         static: Point,
         point: Specs,
         settings: chex.ArrayTree,
@@ -117,7 +119,7 @@ def _trace(function: Callable[..., object], *specs: object) -> _jaxpr.Function:
 
 
 def traced(
-    system: System[State],
+    system: Iteration[State],
     static: Mapping[str, Hashable],
     point: Specs,
     settings: chex.ArrayTree,

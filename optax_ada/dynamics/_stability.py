@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from optax_ada.dynamics import _hessian, _response
 from optax_ada.dynamics._curvature import top_eigenvalue
 from optax_ada.dynamics._hessian import Loss, Vector
-from optax_ada.sweeps import System, TrainingState, TrainingSystem, whole_number
+from optax_ada.sweeps import System, TrainingState, whole_number
 
 
 class Stability(NamedTuple):
@@ -108,15 +108,17 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
         >>> print(f"{run['sharpness']:.1f} < {run['stability_threshold']:.1f}")
         6.0 < 20.0
     """
-    if not isinstance(system, TrainingSystem):
+    training = system.training
+    if not (training and training.full_loss and training.optimizer):
         raise TypeError("with_sharpness needs a system from sweeps.training or study.training.")
-    training, iterations = system, whole_number("iterations", iterations, 1)
+    full_loss, optimizer = training.full_loss, training.optimizer
+    iterations = whole_number("iterations", iterations, 1)
 
     def observe(state: TrainingState, /, **point: object) -> dict[str, ArrayLike]:
         def loss(params: optax.Params) -> jax.Array:
-            return training.full_loss(params, state.model_state, **point)
+            return full_loss(state._replace(params=params), **point)
 
-        tx = training.optimizer(**point)
+        tx = optimizer(**point)
         found = stability(loss, state.params, tx, state.opt_state, iterations=iterations)
         added = {
             "sharpness": found.sharpness,
@@ -124,7 +126,7 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
             "stability_threshold": found.threshold,
             "stability_ratio": found.ratio,
         }
-        own = training.observe(state, **point) if training.observe else {}
+        own = system.observe(state, **point) if system.observe else {}
         if taken := sorted(own.keys() & added.keys()):
             raise ValueError(
                 f"The system already observes {taken[0]!r}, which with_sharpness adds."

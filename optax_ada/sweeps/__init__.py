@@ -17,7 +17,6 @@ from optax_ada.sweeps._system import System, iterated_map
 from optax_ada.sweeps._system import as_jax as as_jax
 from optax_ada.sweeps._system import name_of as name_of
 from optax_ada.sweeps._training import TrainingState, training
-from optax_ada.sweeps._training import TrainingSystem as TrainingSystem
 from optax_ada.sweeps._tuning import Tuning, tune
 
 # The names that are imported but not listed here serve the rest of the package.

@@ -15,18 +15,17 @@ from optax_ada._engine import Point, Stepped
 from optax_ada.sweeps._grid import Grid, GridLike
 from optax_ada.sweeps._observables import Recorded, recorded
 from optax_ada.sweeps._system import Observables, State, System
-from optax_ada.sweeps._training import TrainingSystem
 
 AnySystem = TypeVar("AnySystem", bound=System)
 
-_adapted: "weakref.WeakKeyDictionary[System, dict[Hashable, _engine.System]]" = (
+_adapted: "weakref.WeakKeyDictionary[System, dict[Hashable, _engine.Iteration]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
 def adapted(
-    system: AnySystem, key: Hashable, adapt: Callable[[AnySystem], _engine.System]
-) -> _engine.System:
+    system: AnySystem, key: Hashable, adapt: Callable[[AnySystem], _engine.Iteration]
+) -> _engine.Iteration:
     """The engine's form of a system, which is kept with its programs while the system lives."""
     if not isinstance(system, System):
         raise TypeError(
@@ -40,12 +39,12 @@ def adapted(
     return forms[key]
 
 
-def plain(system: System[State]) -> _engine.System[State]:
+def plain(system: System[State]) -> _engine.Iteration[State]:
     """The system, recording its own observables."""
     return adapted(system, None, _plain)
 
 
-def _plain(system: System[State]) -> _engine.System[State]:
+def _plain(system: System[State]) -> _engine.Iteration[State]:
     def step(state: State, t: jax.Array, point: Point, settings: chex.ArrayTree) -> Stepped[State]:
         state, seen = take_step(system, point, state, t)
         return Stepped(state, seen, *finite_flags(system, state, seen))
@@ -53,7 +52,7 @@ def _plain(system: System[State]) -> _engine.System[State]:
     def observe(state: State, point: Point) -> Recorded:
         return recorded(system.observe(state, **point) if system.observe else {}, "observe")
 
-    return _engine.System(
+    return _engine.Iteration(
         lambda point: system.init(**point), step, functools.partial(position, system), observe
     )
 
@@ -80,14 +79,14 @@ def finite_flags(
 
 def prepared(
     system: System,
-    form: _engine.System,
+    form: _engine.Iteration,
     grid: GridLike,
     ask: Callable[[Grid], _engine.Request],
 ) -> tuple[Grid, _engine.Request]:
     """Checks the grid against the system and traces it, so that mistakes show before any run."""
     points = Grid(grid)
-    if isinstance(system, TrainingSystem) and points.traced.keys() & system.static_names:
-        points = points.with_static(system.static_names)
+    if system.training and points.traced.keys() & system.training.static_names:
+        points = points.with_static(system.training.static_names)
     try:
         return _checked(system, form, points, ask)
     except TypeError as error:
@@ -108,7 +107,7 @@ def _needs_python_values(error: TypeError) -> bool:
 
 
 def _checked(
-    system: System, form: _engine.System, grid: Grid, ask: Callable[[Grid], _engine.Request]
+    system: System, form: _engine.Iteration, grid: Grid, ask: Callable[[Grid], _engine.Request]
 ) -> tuple[Grid, _engine.Request]:
     request = ask(grid)
     with _engine.engine_settings():

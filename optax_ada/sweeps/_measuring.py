@@ -18,7 +18,6 @@ from optax_ada.sweeps._grid import Grid, GridLike
 from optax_ada.sweeps._observables import Recorded
 from optax_ada.sweeps._progress import progress_bar
 from optax_ada.sweeps._system import State, System
-from optax_ada.sweeps._training import TrainingSystem
 
 Carried = TypeVar("Carried")
 Evidence = TypeVar("Evidence")
@@ -147,7 +146,7 @@ def _scalar(value: float) -> np.ndarray:
     return np.asarray(value, jax.dtypes.canonicalize_dtype(np.asarray(value).dtype))
 
 
-def _with_probe(probe: Probe, system: System) -> _engine.System[_Probed]:
+def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
     def run_at(point: Point) -> Run:
         def step(state: State, t: jax.Array) -> tuple[State, Seen]:
             new, seen = _bridge.take_step(system, point, state, t)
@@ -167,8 +166,8 @@ def _with_probe(probe: Probe, system: System) -> _engine.System[_Probed]:
         run = run_at(point)
         state, seen, carried, evidence = probe.step(run, *old, t, settings)
         noisy = system.noisy
-        if isinstance(system, TrainingSystem) and "batch_size" in point:
-            noisy = system.draws_batches(point)
+        if system.training and "batch_size" in point:
+            noisy = system.training.draws_batches(point)
         traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), noisy)
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
         record = _Record(evidence, scalars, traits)
@@ -178,6 +177,6 @@ def _with_probe(probe: Probe, system: System) -> _engine.System[_Probed]:
         state, seen, carried = probe.lead(run_at(point), *old, t, settings)
         return Stepped(_Probed(state, carried), (), *_bridge.finite_flags(system, state, seen))
 
-    return _engine.System(
+    return _engine.Iteration(
         init, step, lambda probed: _bridge.position(system, probed.state), lead=lead
     )

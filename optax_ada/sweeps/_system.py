@@ -7,12 +7,30 @@ from typing import Generic, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 from numpy import typing as npt
 
 State = TypeVar("State")
 Tree = TypeVar("Tree")
 Observables = Mapping[str, ArrayLike]
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """What `tune` and `dynamics` may need to know of a system that trains a model.
+
+    Attributes:
+        draws_batches: Whether the steps at this point see random batches.
+        static_names: The grid's names that change shapes.
+        full_loss: `full_loss(state, **point)`, the loss on all the data, if the data has an end.
+        optimizer: `optimizer(**point)`, if the state is a `TrainingState`.
+    """
+
+    draws_batches: Callable[[Mapping[str, object]], bool]
+    static_names: tuple[str, ...]
+    full_loss: Callable[..., jax.Array] | None
+    optimizer: Callable[..., optax.GradientTransformation] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +52,7 @@ class System(Generic[State]):
             any run. By default `init` is traced with them.
         noisy: Whether the steps draw random numbers, whose effect must not pass for chaos.
         description: Recorded in the results.
+        training: Set by `training` and `from_step`, for `tune` and `dynamics`.
 
     Example:
         >>> from optax_ada import sweeps
@@ -50,6 +69,7 @@ class System(Generic[State]):
     check: Callable[..., object] | None = None
     noisy: bool = False
     description: str = "system"
+    training: Training | None = None
 
 
 def iterated_map(f: Callable[..., npt.ArrayLike], x0: npt.ArrayLike) -> System[jax.Array]:

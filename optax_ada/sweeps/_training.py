@@ -1,6 +1,5 @@
 """Training a model, as a system."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar, cast
@@ -16,7 +15,7 @@ from optax_ada import _engine
 from optax_ada._engine import Point
 from optax_ada.sweeps import _minibatches, _updating
 from optax_ada.sweeps._routing import Router, Taker
-from optax_ada.sweeps._system import Observables, System, Tree, as_jax, name_of
+from optax_ada.sweeps._system import Observables, System, Training, Tree, as_jax, name_of
 
 Result = TypeVar("Result")
 
@@ -34,17 +33,6 @@ class TrainingState(NamedTuple):
     params: optax.Params
     opt_state: optax.OptState
     model_state: chex.ArrayTree
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class TrainingSystem(System[TrainingState]):
-    """A system that minimizes `full_loss(params, model_state, **point)` by `optimizer(**point)`."""
-
-    full_loss: Callable[..., jax.Array]
-    optimizer: Callable[..., optax.GradientTransformation]
-    # The names that change shapes, and whether a point's steps see random batches.
-    static_names: tuple[str, ...]
-    draws_batches: Callable[[Point], bool]
 
 
 def training(
@@ -91,13 +79,15 @@ def training(
             f"lambda learning_rate: optax.chain(...); got a {type(optimizer).__name__}."
         )
     trainer = _Trainer(loss_fn, params, optimizer, data, batch_size, observe, model_state)
-    return TrainingSystem(
+    return System(
         trainer.init,
         trainer.step,
-        full_loss=trainer.full_loss,
-        optimizer=trainer.optimizer,
-        static_names=() if data is None else ("batch_size",),
-        draws_batches=trainer.draws_batches,
+        training=Training(
+            trainer.draws_batches,
+            () if data is None else ("batch_size",),
+            trainer.full_loss,
+            trainer.optimizer,
+        ),
         observe=None if observe is None else trainer.observe,
         position=lambda state: state.params,
         check=trainer.check,
@@ -176,12 +166,9 @@ class _Trainer:
         )
         return TrainingState(weights, opt_state, model_state), {"loss": loss}
 
-    def full_loss(
-        self, weights: optax.Params, model_state: chex.ArrayTree, /, **point: object
-    ) -> jax.Array:
-        return self._evaluate(
-            point, _minibatches.batch_at(self._data, None, 0, 0), model_state, weights
-        )[0]
+    def full_loss(self, state: TrainingState, /, **point: object) -> jax.Array:
+        batch = _minibatches.batch_at(self._data, None, 0, 0)
+        return self._evaluate(point, batch, state.model_state, state.params)[0]
 
     def observe(self, state: TrainingState, /, **point: object) -> Observables:
         arguments = (state.params, state.model_state)[: 1 + self._stateful]

@@ -100,7 +100,7 @@ def test_little_more_than_the_result_is_moved(count, steps, as_on_a_gpu, monkeyp
 
 
 def segments(seconds_of, steps=10**6):
-    own, clock, lengths = pace.Pace(_engine.Schedule(steps), pace.Room(1, 10**9), 1), 0, []
+    own, clock, lengths = pace.Pace(_engine.Schedule(steps), pace.Capacity(1, 10**9), 1), 0, []
     while clock < steps and len(lengths) < 40:
         segment = own.next(clock, steps)
         lengths.append(segment.stop - segment.start)

@@ -15,7 +15,7 @@ from optax_ada._engine.store.identity import Identity
 from optax_ada._engine.store.journal import Journal
 from optax_ada._engine.store.lock import Lock
 from optax_ada._engine.store.manifest import Manifest
-from optax_ada._engine.task import Part, Task
+from optax_ada._engine.task import PlannedGroup, Task
 
 _PROBES = "probes.npz"
 _SYSTEM = "system (its code, initial state or data)"
@@ -58,17 +58,17 @@ class Folder:
             for plan, (chunk, depth) in zip(proposed, self._stored.plans, strict=True)
         ]
 
-    def attach(self, parts: list[Part], tasks: Sequence[Task]) -> "Folder":
+    def attach(self, groups: list[PlannedGroup], tasks: Sequence[Task]) -> "Folder":
         """Loads the tasks' progress, and from now on saves it."""
         identity, stored = self._identity, self._stored
-        plans = [[part.plan.chunk, part.plan.depth] for part in parts]
+        plans = [[group.plan.chunk, group.plan.depth] for group in groups]
         stamp = (
             stored.stamp if stored else manifest.stamp_of([self._request, identity.program, plans])
         )
         self._journals = {task: Journal(self._path, stamp, task) for task in tasks}
         environment = dict(self._store.environment)
         if stored:
-            self._verify(stored, parts)
+            self._verify(stored, groups)
             self._lock.exclude_other_processes()
         replayed = [task for task in tasks if task.lanes is not None]
         for task in tasks:
@@ -79,7 +79,7 @@ class Folder:
         for task in replayed:
             self.save(task)
         if not (stored and stored.data) and not identity.calls_python:
-            files.write_arrays(self._path / _PROBES, probes.take(parts)._asdict())
+            files.write_arrays(self._path / _PROBES, probes.take(groups)._asdict())
         evidence = identity.data, tuple(identity.numbers)
         current = Manifest(self._request, plans, stamp, identity.program, environment, *evidence)
         if current != stored:
@@ -98,7 +98,7 @@ class Folder:
     def _has_runs(self) -> bool:
         return any(self._path.glob("task-*.npz"))
 
-    def _verify(self, stored: Manifest, parts: list[Part]) -> None:
+    def _verify(self, stored: Manifest, groups: list[PlannedGroup]) -> None:
         identity, now = self._identity, self._store.environment
         changed = {
             name: value
@@ -114,7 +114,7 @@ class Folder:
         elif not stored.data:
             doubt = None if self._store.trusted else self._doubt_from_replay()
         elif stored.system != identity.program:
-            doubt = self._doubt_from_evidence(stored, parts)
+            doubt = self._doubt_from_evidence(stored, groups)
         if doubt and not self._store.trusted:
             raise ValueError(
                 f"{self._path} may hold another sweep: {doubt}. It was left as it is. Use another "
@@ -137,12 +137,12 @@ class Folder:
             "optax-ada 0.1 wrote it, and a replay of its runs differs, as chaotic ones also would"
         )
 
-    def _doubt_from_evidence(self, stored: Manifest, parts: list[Part]) -> str | None:
+    def _doubt_from_evidence(self, stored: Manifest, groups: list[PlannedGroup]) -> str | None:
         try:
             old = probes.Probes(**files.read_arrays(self._path / _PROBES))
         except files.DAMAGE:
             return f"{_PROBES} is missing or damaged"
-        new = probes.take(parts)
+        new = probes.take(groups)
         differing = old.differing(new)
         if np.array_equal(old.is_decisive, new.is_decisive) and differing[old.is_decisive].any():
             raise self._another_sweep(_SYSTEM)

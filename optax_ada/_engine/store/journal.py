@@ -80,7 +80,7 @@ class Journal:
                     task.lanes = head["lanes"]
             if task.clock == task.length:
                 task.release()
-            elif task.lanes is None or task.lanes.shape[1] != task.part.traced.lane_bytes:
+            elif task.lanes is None or task.lanes.shape[1] != task.group.traced.lane_bytes:
                 raise ValueError("its state has another size than this system's")
         except files.DAMAGE as error:
             raise ValueError(
@@ -101,12 +101,12 @@ class Journal:
 
     def _load_format_1(self, head: dict[str, np.ndarray]) -> None:
         """Format 1 has all of a task's rows in the npz, in the order of their names."""
-        task, results = self._task, self._task.part.results
+        task, results = self._task, self._task.group.results
         arrays = results.records | {"diverged_at": results.diverged_at}
         for index, name in enumerate(sorted(arrays)):
             arrays[name][task.rows] = head[f"rows-{index}"]
         if count := sum(name.startswith("lanes-") for name in head):
-            chunk = task.part.plan.chunk
+            chunk = task.group.plan.chunk
             task.lanes = packed([head[f"lanes-{i}"].reshape(chunk, -1) for i in range(count)])
 
 

@@ -16,7 +16,7 @@ from optax_ada._engine import settings
 from optax_ada._engine.leaves import packed, unpacked
 from optax_ada._engine.pace import Segment
 from optax_ada._engine.request import NEVER, Schedule
-from optax_ada._engine.task import Part
+from optax_ada._engine.task import PlannedGroup
 
 _POINTS, _TIMES = 8, 24
 # How far the position is pushed. The far states reach the branches that clip or saturate.
@@ -45,24 +45,24 @@ class Probes(NamedTuple):
         return apart | (self.is_decisive & (sound[0] != sound[1]))
 
 
-def take(parts: list[Part]) -> Probes:
+def take(groups: list[PlannedGroup]) -> Probes:
     with np.errstate(all="ignore"):
-        cases = [case for part in parts for case in _cases(part)]
+        cases = [case for group in groups for case in _cases(group)]
     return Probes(*map(np.concatenate, zip(*cases, strict=True)))
 
 
-def _cases(part: Part) -> Iterator[Probes]:
-    chunk, schedule = part.plan.chunk, part.request.schedule
-    count = math.ceil(min(_POINTS, part.plan.size) / chunk) * chunk
-    rows = part.rows[np.linspace(0, part.plan.size - 1, count).astype(int)]
+def _cases(group: PlannedGroup) -> Iterator[Probes]:
+    chunk, schedule = group.plan.chunk, group.request.schedule
+    count = math.ceil(min(_POINTS, group.plan.size) / chunk) * chunk
+    rows = group.rows[np.linspace(0, group.plan.size - 1, count).astype(int)]
     # The middle of the grid goes last: its runs are the likeliest to move and to stay finite.
     rows = np.roll(rows, count // 2 // chunk * chunk)
     # A while loop may never end from a state that no run reaches.
-    pushes = _PUSHES if part.traced.functions.are_predictable else _GENTLE_PUSHES
+    pushes = _PUSHES if group.traced.functions.are_predictable else _GENTLE_PUSHES
     times = np.geomspace(1, max(schedule.steps - 1, 1), len(pushes)).round().astype(int)
     even_times = np.linspace(1, max(schedule.steps - 1, 1), _TIMES).astype(int)
     for some in rows.reshape(-1, chunk):
-        stepper = _Stepper(part, some)
+        stepper = _Stepper(group, some)
         start, records = stepper.step(None, 0)
         values, sizes = stepper.measure(records)
         for slack, decides in (10 * stepper.tolerance, False), (_DECISIVE_DIFFERENCE, True):
@@ -77,11 +77,11 @@ def _cases(part: Part) -> Iterator[Probes]:
 class _Stepper:
     """Takes single steps with the sweep's own program, so nothing more is compiled."""
 
-    def __init__(self, part: Part, rows: np.ndarray):
-        self._traced, self._placed = part.traced, part.on(settings.local_devices()[0])
-        self._points = self._placed.points(part.request.points.take(rows[None]))
+    def __init__(self, group: PlannedGroup, rows: np.ndarray):
+        self._traced, self._placed = group.traced, group.on(settings.local_devices()[0])
+        self._points = self._placed.points(group.request.points.take(rows[None]))
         self._lanes = np.unique(np.linspace(0, len(rows) - 1, _POINTS).astype(int))
-        types = {_jaxpr.dtype_of(var) for e in part.traced.written.equations for var in e.outvars}
+        types = {_jaxpr.dtype_of(var) for e in group.traced.written.equations for var in e.outvars}
         self.tolerance = max([_RELATIVE_TOLERANCE, *map(_eps, types)])
 
     def step(

@@ -13,7 +13,6 @@ from optax_ada.sweeps._axes import Static
 from optax_ada.sweeps._grid import Grid, GridLike
 from optax_ada.sweeps._observables import Recorded, recorded
 from optax_ada.sweeps._system import State, System
-from optax_ada.sweeps._training import TrainingState, TrainingSystem
 from optax_ada.sweeps._tuning.space import Space
 
 Points = Sequence[Mapping[str, Hashable]]
@@ -59,13 +58,11 @@ class Stages(Generic[State]):
         scalars = [
             name for specs in self._traces[0].record for name, s in specs.items() if not s.shape
         ]
-        has_batches = isinstance(system, TrainingSystem) and any(
-            map(system.draws_batches, examples)
-        )
+        has_batches = system.training and any(map(system.training.draws_batches, examples))
         if metric is None:
             # The loss of one minibatch would mostly rank the trials' luck.
             metric = "held_out" if "held_out" in scalars else _FULL_LOSS if has_batches else "loss"
-        if metric == _FULL_LOSS and metric not in scalars and isinstance(system, TrainingSystem):
+        if metric == _FULL_LOSS and metric not in scalars and system.training:
             self._form = _bridge.adapted(system, _FULL_LOSS, _observing_full_loss)
             self._traces = _engine.trace(self._form, request)
         elif metric not in scalars:
@@ -128,9 +125,12 @@ class Stages(Generic[State]):
         return {"_trial": rows, "seed": range(self.seeds)} if self.seeds > 1 else {"_trial": rows}
 
 
-def _observing_full_loss(system: TrainingSystem) -> _engine.System[TrainingState]:
-    def observe(state: TrainingState, point: _engine.Point) -> Recorded:
-        loss = system.full_loss(state.params, state.model_state, **point)
+def _observing_full_loss(system: System[State]) -> _engine.Iteration[State]:
+    assert system.training and system.training.full_loss
+    full_loss = system.training.full_loss
+
+    def observe(state: State, point: _engine.Point) -> Recorded:
+        loss = full_loss(state, **point)
         return recorded({_FULL_LOSS: loss}, "loss_fn")
 
     return dataclasses.replace(_bridge.plain(system), observe=observe)

@@ -26,7 +26,7 @@ Step: TypeAlias = Callable[[State, jax.Array, Point, chex.ArrayTree], Stepped[St
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class System(Generic[State]):
+class Iteration(Generic[State]):
     """One run, as pure functions. Its traces and programs are kept for as long as it lives.
 
     Attributes:
