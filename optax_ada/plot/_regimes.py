@@ -11,7 +11,7 @@ from optax_ada.plot._scales import cell_edges, is_geometric, label_for, labelled
 from optax_ada.plot._selection import by_column, is_numeric, over_one_axis, pick, rising
 from optax_ada.plot._ticks import distinct_labels, set_scale
 
-# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+# Mostly Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _REGIME_COLOURS = {
     "drifting": "#56B4E9",
     "settled": "#009E73",
@@ -20,6 +20,7 @@ _REGIME_COLOURS = {
     "oscillating": "#E69F00",
     "noisy": "#0072B2",
     "chaotic": "#D55E00",
+    "diverging": "#661100",
     "diverged": "#000000",
     "undetermined": "#BBBBBB",
 }

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import optax_ada
-from optax_ada.dynamics._tangents import orthonormalized, tangent_step, tangents_step
+from optax_ada.dynamics._exponents.tangents import orthonormalized, tangent_step, tangents_step
 
 
 def slope(function, x):

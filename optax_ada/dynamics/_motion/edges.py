@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from optax_ada.dynamics import _regimes
-from optax_ada.dynamics._diagnosis import diagnose
+from optax_ada.dynamics._motion import regimes
+from optax_ada.dynamics._motion.diagnosis import diagnose
 from optax_ada.sweeps import Grid, System
 
 _UNKNOWN, _HELD = "undetermined", "held"
@@ -102,7 +102,7 @@ def _varied_axis(grid: Mapping[str, object]) -> tuple[str, list[float]]:
 
 
 def _regime(report: xr.Dataset) -> list[str]:
-    unsure = {_regimes.HELD.reason: _HELD, _regimes.NEAR_CYCLE.reason: _UNKNOWN}
+    unsure = {regimes.HELD.reason: _HELD, regimes.NEAR_CYCLE.reason: _UNKNOWN}
     columns = (report[name].values.ravel() for name in ("regime", "period", "reason"))
     return [
         unsure.get(reason, f"{regime} {period}" if period > 1 else regime)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax.scipy.linalg import eigh_tridiagonal
 
-from optax_ada.dynamics import _hessian
-from optax_ada.dynamics._hessian import Loss, Operator, Vector
+from optax_ada.dynamics._curvature import hessian
+from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
 from optax_ada.dynamics._vectors import inner_product
 from optax_ada.sweeps import whole_number
 
@@ -38,15 +38,15 @@ def sharpness(
         >>> print(f"{dynamics.sharpness(lambda w: w[0] ** 2 + 3 * w[1] ** 2, jnp.ones(2)):.3f}")
         6.000
     """
-    params = _hessian.as_weights(params)
-    roots = _hessian.preconditioner_roots(preconditioner, params)
-    operator = _hessian.scaled(_hessian.hessian(loss_fn, params), roots)
+    params = hessian.as_weights(params)
+    roots = hessian.preconditioner_roots(preconditioner, params)
+    operator = hessian.scaled(hessian.hessian(loss_fn, params), roots)
     return top_eigenvalue(operator, jax.tree.leaves(params), iterations)
 
 
 def top_eigenvalue(operator: Operator, weights: Vector, iterations: int) -> jax.Array:
     """The largest eigenvalue of a symmetric operator on vectors like `weights`."""
-    real = _hessian.real_type(weights)
+    real = hessian.real_type(weights)
 
     def minus(vector: Vector, factor: jax.Array, other: Vector) -> Vector:
         return [(v - factor * o).astype(v.dtype) for v, o in zip(vector, other, strict=True)]
@@ -63,7 +63,7 @@ def top_eigenvalue(operator: Operator, weights: Vector, iterations: int) -> jax.
         following, next_beta = unit(minus(minus(image, alpha, vector), beta, previous))
         return (vector, following, next_beta), (alpha, beta)
 
-    start, _ = unit(_hessian.scattered_like(weights))
+    start, _ = unit(hessian.scattered_like(weights))
     count = min(whole_number("iterations", iterations, 1), 2 * optax.tree.size(weights))
     _, (alphas, betas) = jax.lax.scan(iterate, (start, start, jnp.zeros((), real)), length=count)
     # A small problem runs out of directions. The zeros that follow are not eigenvalues.

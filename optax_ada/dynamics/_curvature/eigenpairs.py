@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ada.dynamics import _hessian
-from optax_ada.dynamics._hessian import Loss, Operator, Vector
+from optax_ada.dynamics._curvature import hessian
+from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
 from optax_ada.dynamics._vectors import inner_product
 from optax_ada.sweeps import whole_number
 
@@ -68,12 +68,12 @@ def eigenpairs(
         >>> [round(value, 3) for value in values.tolist()], abs(vectors).argmax(1).tolist()
         ([6.0, 2.0], [1, 0])
     """
-    params = _hessian.as_weights(params)
+    params = hessian.as_weights(params)
     weights, structure = jax.tree.flatten(params)
     size = sum(leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in weights)
     count = whole_number("count", count, 1, size)
-    roots = _hessian.preconditioner_roots(preconditioner, params)
-    operator = _hessian.scaled(_hessian.hessian(loss_fn, params), roots)
+    roots = hessian.preconditioner_roots(preconditioner, params)
+    operator = hessian.scaled(hessian.hessian(loss_fn, params), roots)
     values, symmetric = _largest_pairs(operator, weights, size, count)
     vectors = jax.tree.map(jnp.multiply, roots, symmetric)
     return values, jax.tree.unflatten(structure, jax.vmap(_unit)(vectors))
@@ -83,11 +83,11 @@ def _largest_pairs(
     operator: Operator, weights: Vector, size: int, count: int
 ) -> tuple[jax.Array, Vector]:
     rows = min(2 * count + _SPARE, size)
-    real = _hessian.real_type(weights)
+    real = hessian.real_type(weights)
     tolerance = max(float(jnp.finfo(leaf).eps) for leaf in weights) ** 0.75
 
     def fresh(basis: Vector, seed: jax.Array) -> Vector:
-        return _unit(_outside(_hessian.scattered_like(weights, seed), basis)[0])
+        return _unit(_outside(hessian.scattered_like(weights, seed), basis)[0])
 
     def extend(
         seed: jax.Array, index: jax.Array, carry: tuple[Vector, jax.Array, jax.Array]
@@ -132,10 +132,10 @@ def _largest_pairs(
             is_done,
         )
 
-    zeros = jax.vmap(lambda _: [jnp.zeros_like(_hessian.widened(leaf)) for leaf in weights])
+    zeros = jax.vmap(lambda _: [jnp.zeros_like(hessian.widened(leaf)) for leaf in weights])
     zero, unknown = jnp.int32(0), jnp.full(count, jnp.inf, real)
     basis = _with_row(
-        zeros(jnp.arange(rows + 1)), zero, _unit(_hessian.scattered_like(weights, zero))
+        zeros(jnp.arange(rows + 1)), zero, _unit(hessian.scattered_like(weights, zero))
     )
     first = _Search(
         basis, jnp.zeros((rows, rows), real), zero, unknown, unknown, zero, jnp.bool(False)
@@ -188,7 +188,7 @@ def _combined(factors: jax.Array, stack: Vector) -> Vector:
 
 
 def _length(vector: Vector) -> jax.Array:
-    return jnp.sqrt(inner_product(vector, vector, _hessian.real_type(vector)))
+    return jnp.sqrt(inner_product(vector, vector, hessian.real_type(vector)))
 
 
 def _unit(vector: Vector) -> Vector:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ada.dynamics._regimes import LEAST_STEPS
-from optax_ada.dynamics._tangents import tangent_step
+from optax_ada.dynamics._exponents.tangents import tangent_step
+from optax_ada.dynamics._motion.regimes import LEAST_STEPS
 from optax_ada.dynamics._vectors import floats_of, inner_product, random_like
 from optax_ada.sweeps import Run, checked_span
 

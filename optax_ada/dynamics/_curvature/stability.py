@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ada.dynamics import _hessian, _response
-from optax_ada.dynamics._curvature import top_eigenvalue
-from optax_ada.dynamics._hessian import Loss, Vector
+from optax_ada.dynamics._curvature import hessian
+from optax_ada.dynamics._curvature.hessian import Loss, Vector
+from optax_ada.dynamics._curvature.response import measure
+from optax_ada.dynamics._curvature.sharpness import top_eigenvalue
 from optax_ada.sweeps import System, TrainingState, whole_number
 
 
@@ -71,14 +72,14 @@ def stability(
         >>> print(f"{found.sharpness:.1f} / {found.threshold:.1f} = {found.ratio:.1f}")
         6.0 / 5.0 = 1.2
     """
-    params = _hessian.as_weights(params)
+    params = hessian.as_weights(params)
     weights = jax.tree.leaves(params)
-    response = _response.measure(loss_fn, params, tx, opt_state)
-    hessian = _hessian.hessian(loss_fn, params)
-    sharpness = top_eigenvalue(hessian, weights, iterations)
+    response = measure(loss_fn, params, tx, opt_state)
+    operator = hessian.hessian(loss_fn, params)
+    sharpness = top_eigenvalue(operator, weights, iterations)
     if response is None:
         return Stability(sharpness, *jnp.full(3, jnp.nan, sharpness.dtype))
-    through_gradient = _hessian.scaled(hessian, list(map(jnp.sqrt, response.alternating)))
+    through_gradient = hessian.scaled(operator, list(map(jnp.sqrt, response.alternating)))
 
     def pull_back(swing: Vector) -> Vector:
         """How far the optimizer moves the weights against a swing that flips at each step."""

@@ -8,8 +8,8 @@ import numpy as np
 import optax
 from jax.sharding import PartitionSpec
 
-from optax_ada.dynamics import _regimes
-from optax_ada.dynamics._sketch import sketch
+from optax_ada.dynamics._motion import regimes
+from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of
 from optax_ada.sweeps import whole_number
 
@@ -68,7 +68,7 @@ def monitor(window: int = 256) -> optax.GradientTransformation:
         >>> dynamics.regime(state)
         Regime(regime='periodic', period=2, reason='repeats')
     """
-    window = whole_number("window", window, _regimes.LEAST_STEPS, _LONGEST_WINDOW)
+    window = whole_number("window", window, regimes.LEAST_STEPS, _LONGEST_WINDOW)
 
     def init(params: optax.Params) -> MonitorState:
         weights = floats_of(params)[0]
@@ -128,13 +128,13 @@ def regime(opt_state: optax.OptState) -> Regime:
     rows = np.arange(max(seen - window, 0), seen) % window
     moves, norms = np.asarray(state.moves)[None, rows], np.asarray(state.norms)[None, rows]
     diverged = np.array([not np.isfinite(state.sample).all()])
-    if seen < _regimes.LEAST_STEPS:
+    if seen < regimes.LEAST_STEPS:
         if diverged:
-            return Regime(_regimes.DIVERGED.regime, 0, _regimes.DIVERGED.reason)
-        return Regime("undetermined", 0, f"has seen {seen} steps, and needs {_regimes.LEAST_STEPS}")
-    steps = _regimes.Steps(moves, norms, np.array([state.first_norm]), diverged, (moves.dtype,))
-    verdicts = _regimes.judge(_regimes.gather(steps))
-    rule = _regimes.RULES[verdicts.rule[0]]
+            return Regime(regimes.DIVERGED.regime, 0, regimes.DIVERGED.reason)
+        return Regime("undetermined", 0, f"has seen {seen} steps, and needs {regimes.LEAST_STEPS}")
+    steps = regimes.Steps(moves, norms, np.array([state.first_norm]), diverged, (moves.dtype,))
+    verdicts = regimes.judge(regimes.gather(steps))
+    rule = regimes.RULES[verdicts.rule[0]]
     return Regime(rule.regime, int(verdicts.period[0]), rule.reason)
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ada.dynamics import _periods, _series
-from optax_ada.dynamics._regimes.paths import Path
+from optax_ada.dynamics import _series
+from optax_ada.dynamics._motion import periods
+from optax_ada.dynamics._motion.regimes.paths import Path
 
 _NARROW = np.dtype(np.float32)
 NARROW_TOLERANCE = _series.relative_tolerance(_NARROW)
@@ -50,7 +51,7 @@ def _within(
     dtype: np.dtype,
 ) -> Cycle:
     eps, tolerance = _series.rounding_step(dtype), _series.relative_tolerance(dtype)
-    period, mismatch = _periods.shortest_period(orbit, tolerance * scale)
+    period, mismatch = periods.shortest_period(orbit, tolerance * scale)
     # A slow drift repeats from one step to the next, but adds up.
     period[(period == 1) & (np.ptp(orbit, axis=2).max(0) > 2 * tolerance * scale)] = 0
     (late,) = np.nonzero((period == 0) & contracting)
@@ -78,16 +79,16 @@ def _within(
 def _splits(orbit: np.ndarray, length: int, divisor: int) -> tuple[np.ndarray, np.ndarray]:
     """How far a cycle of `length` is from repeating after `divisor`, at the start and the end."""
     first, final = orbit[..., : 2 * length], orbit[..., -2 * length :]
-    return _periods.mismatch(first, divisor), _periods.mismatch(final, divisor)
+    return periods.mismatch(first, divisor), periods.mismatch(final, divisor)
 
 
 def _approached(orbit: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Periods at the looser tolerance, of orbits that come visibly closer to repeating."""
     early, late = np.array_split(orbit, 2, axis=2)
-    period, mismatch = _periods.shortest_period(late, _CONTRACTING_TOLERANCE * scale)
+    period, mismatch = periods.shortest_period(late, _CONTRACTING_TOLERANCE * scale)
     for length in np.unique(period[period > 0]):
         (rows,) = np.nonzero(period == length)
-        period[rows[~(mismatch[rows] < 0.8 * _periods.mismatch(early[:, rows], length))]] = 0
+        period[rows[~(mismatch[rows] < 0.8 * periods.mismatch(early[:, rows], length))]] = 0
     return period, mismatch
 
 
@@ -98,7 +99,7 @@ def riding(moves: np.ndarray, rounding: np.ndarray) -> np.ndarray:
     """
     size = np.ptp(moves, axis=2).max(0)
     last = moves[..., -2 * _LONGEST_RIDING :]
-    period, _ = _periods.shortest_period(last, np.maximum(_RIDING_TOLERANCE * size, rounding))
+    period, _ = periods.shortest_period(last, np.maximum(_RIDING_TOLERANCE * size, rounding))
     period[(period == 1) | (size < 30 * rounding) | (period * 8 > moves.shape[2])] = 0
     for length in np.unique(period[period > 0]):
         (rows,) = np.nonzero(period == length)

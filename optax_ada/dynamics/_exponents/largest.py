@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from optax_ada.dynamics import _series
-from optax_ada.dynamics._growth import Growth, GrowthProbe, Window
+from optax_ada.dynamics._exponents.growth import Growth, GrowthProbe, Window
 from optax_ada.sweeps import Folder, GridLike, Measured, System, measure
 
 _STRETCHES = 16

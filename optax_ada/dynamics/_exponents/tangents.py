@@ -9,7 +9,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from optax_ada.dynamics._derivatives import as_computed
+from optax_ada.dynamics._exponents.derivatives import as_computed
 from optax_ada.dynamics._vectors import flattened, floats_of
 
 State = TypeVar("State")

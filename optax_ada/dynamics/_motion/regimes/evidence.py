@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ada.dynamics import _series
-from optax_ada.dynamics._regimes import chance, cycles, paths
+from optax_ada.dynamics._motion.regimes import chance, cycles, paths
 
 LEAST_STEPS = 32
 # Growth is counted in e-folds over the window: the log of the factor by which a tangent grew.

@@ -4,8 +4,8 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from optax_ada.dynamics import _periods
-from optax_ada.dynamics._growth import CHAINED, Growth, GrowthProbe
+from optax_ada.dynamics._exponents.growth import CHAINED, Growth, GrowthProbe
+from optax_ada.dynamics._motion import periods
 from optax_ada.sweeps import (
     Grid,
     GridLike,
@@ -92,7 +92,7 @@ def diagnose_chain(
         progress=progress,
     )
     period, loose_period = (
-        _periods.period(report[observable], axis, tolerance=allowed, window=window).values
+        periods.period(report[observable], axis, tolerance=allowed, window=window).values
         for allowed in (tolerance, 2 * tolerance)
     )
     # Unlike a running sum, this keeps one run's NaN out of the windows that do not hold it.

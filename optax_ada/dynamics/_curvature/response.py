@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_ada._optimizers import CompensatedState, ScaleByAmsgradState, unpacked
-from optax_ada.dynamics import _hessian
-from optax_ada.dynamics._hessian import Loss, Vector
+from optax_ada.dynamics._curvature import hessian
+from optax_ada.dynamics._curvature.hessian import Loss, Vector
 from optax_ada.dynamics._vectors import finite_or_zero, floats_of
 
 _Step: TypeAlias = Callable[[Vector, Vector, optax.OptState], tuple[Vector, optax.OptState]]
@@ -65,7 +65,7 @@ def measure(
     structure = jax.tree.structure(params)
     value, grads = jax.value_and_grad(loss_fn)(params)
     weights, gradient = (
-        [_hessian.widened(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, grads)
+        [hessian.widened(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, grads)
     )
     gradient = [leaf.conj() for leaf in gradient]
 
@@ -83,7 +83,7 @@ def measure(
     steady, alternating = _total(to_gradient, 1), _total(to_gradient, -1)
 
     # Each weight must respond to its own gradient alone, however large the weights are.
-    mixed = _hessian.scattered_like(weights)
+    mixed = hessian.scattered_like(weights)
     nearby = optax.tree.scale(_SMALL, (gradient, weights))
     _, moved = jax.jvp(lambda g: step(g, nearby[1], state)[0], (nearby[0],), (mixed,))
     separate = _agree(
@@ -120,7 +120,7 @@ def _in_full_precision(state: optax.OptState) -> optax.OptState:
 
     state = jax.tree.map(plain, state, is_leaf=lambda node: isinstance(node, CompensatedState))
     floats, rebuild = floats_of(state)
-    return rebuild([_hessian.widened(jnp.asarray(leaf)) for leaf in floats])
+    return rebuild([hessian.widened(jnp.asarray(leaf)) for leaf in floats])
 
 
 def _with_gradient_counted(

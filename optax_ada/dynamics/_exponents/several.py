@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import _exponents, _tangents
-from optax_ada.dynamics._growth import (
+from optax_ada.dynamics._exponents import largest, tangents
+from optax_ada.dynamics._exponents.growth import (
     Observables,
     Seeding,
     Window,
@@ -79,7 +79,7 @@ def lyapunov_spectrum(
         trust_resume_dir=trust_resume_dir,
         progress=progress,
     )
-    _exponents.explain_missing(report["exponents"].isel(index=-1), report["diverged_at"])
+    largest.explain_missing(report["exponents"].isel(index=-1), report["diverged_at"])
     return report.assign_coords(index=np.arange(report.sizes["index"]))
 
 
@@ -99,7 +99,7 @@ class _SpectrumProbe:
     def init(self, run: Run[State], state: State) -> jax.Array:
         floats = floats_of(state)[0]
         require_floats(floats)
-        size = _tangents.dimension(floats)
+        size = tangents.dimension(floats)
         if self.count is None and size > _MOST_UNASKED:
             raise ValueError(
                 f"The state holds {size} numbers, and so as many exponents. Say how many of the "
@@ -117,8 +117,8 @@ class _SpectrumProbe:
     def step(
         self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: Seeding
     ) -> tuple[State, Observables, jax.Array, _Growths]:
-        new, seen, pushed = _tangents.tangents_step(lambda s: run.step(s, t), state, carried)
-        rows, lengths = _tangents.orthonormalized(pushed)
+        new, seen, pushed = tangents.tangents_step(lambda s: run.step(s, t), state, carried)
+        rows, lengths = tangents.orthonormalized(pushed)
         alive = (lengths > 0) & (lengths < jnp.inf) & (t != settings.restart_at)
         first = self.init(run, state)
         # A little of the first direction in each step revives one that was rounded away.
@@ -127,7 +127,7 @@ class _SpectrumProbe:
 
 
 def _summarize(runs: Measured[_Growths]) -> dict[str, np.ndarray]:
-    found = _exponents.estimate(np.swapaxes(runs.evidence.growth, 1, 2), runs.diverged_at)
+    found = largest.estimate(np.swapaxes(runs.evidence.growth, 1, 2), runs.diverged_at)
     order = np.argsort(-found[0], axis=1)
     exponents, errors = (np.take_along_axis(values, order, 1) for values in found)
     # The dimension jumps where the largest exponent crosses 0, so rounding must not decide that.

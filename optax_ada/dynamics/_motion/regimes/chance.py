@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from optax_ada.dynamics._regimes.paths import length
+from optax_ada.dynamics._motion.regimes.paths import length
 
 # The moves before it from which each move is predicted: enough for momentum and one resonance.
 _ORDER = 2

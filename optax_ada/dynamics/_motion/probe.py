@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ada import _jaxpr
-from optax_ada.dynamics._growth import (
+from optax_ada.dynamics._exponents.growth import (
     GrowthProbe,
     Observables,
     Perturbation,
     Seeding,
     position_mask,
 )
-from optax_ada.dynamics._sketch import sketch
+from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of, inner_product
 from optax_ada.sweeps import Run
 

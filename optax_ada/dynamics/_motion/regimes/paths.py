@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ada.dynamics import _series, _spectra
+from optax_ada.dynamics import _series
+from optax_ada.dynamics._motion import spectra
 
 _LONGEST_TAIL = 4096
 # The tail is cut into this many stretches, whose mean positions show a drift under swings or noise.
@@ -66,7 +67,7 @@ def measure(moves: np.ndarray) -> Path:
         correlation=correlations[0],
         reversal=correlations.min(0),
         turns=lengths.sum(1) / amplitude,
-        broadband=_spectra.broadband(_spectra.power(tail).sum(0)),
+        broadband=spectra.broadband(spectra.power(tail).sum(0)),
     )
 
 

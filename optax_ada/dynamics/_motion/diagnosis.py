@@ -5,9 +5,16 @@ import zlib
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import _exponents, _regimes, _series
-from optax_ada.dynamics._growth import Window
-from optax_ada.dynamics._motion import FIT_OBSERVABLES, MotionProbe, MotionRecord, MotionSettings
+from optax_ada.dynamics import _series
+from optax_ada.dynamics._exponents import largest
+from optax_ada.dynamics._exponents.growth import Window
+from optax_ada.dynamics._motion import regimes
+from optax_ada.dynamics._motion.probe import (
+    FIT_OBSERVABLES,
+    MotionProbe,
+    MotionRecord,
+    MotionSettings,
+)
 from optax_ada.sweeps import Folder, Grid, GridLike, Measured, System, measure
 
 
@@ -50,7 +57,7 @@ def diagnose(
     window = Window.checked(steps, transient, warm_start)
     last_quarter = window.steps - (window.steps - window.transient) // 4
     # As objects, each run holds a reference and not a copy of the text.
-    texts = np.array([(rule.regime, rule.reason) for rule in _regimes.RULES], object)
+    texts = np.array([(rule.regime, rule.reason) for rule in regimes.RULES], object)
     report = measure(
         system,
         grid,
@@ -77,13 +84,13 @@ def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
     """Each run's results, with its index into the rules as its `regime`."""
     growth, moves, norms, first_norms, first_fits, holds_key = map(np.asarray, runs.evidence)
     diverged, noisy = runs.diverged_at >= 0, runs.noisy or bool(holds_key.any())
-    evidence = _regimes.gather(
-        _regimes.Steps(
+    evidence = regimes.gather(
+        regimes.Steps(
             moves, norms, first_norms[:, 0], diverged, runs.position_dtypes, growth, noisy
         )
     )
-    verdicts = _regimes.judge(evidence)
-    exponent, error = _exponents.estimate(growth, runs.diverged_at)
+    verdicts = regimes.judge(evidence)
+    exponent, error = largest.estimate(growth, runs.diverged_at)
     results = {
         "regime": verdicts.rule,
         "period": verdicts.period,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ada.dynamics._regimes.evidence import Evidence
+from optax_ada.dynamics._motion.regimes.evidence import Evidence
 
 
 class Rule(NamedTuple):

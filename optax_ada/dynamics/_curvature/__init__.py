@@ -1,0 +1,1 @@
+"""How sharp the loss is, and whether an optimizer is stable there."""

@@ -1,0 +1,1 @@
+"""How fast nearby runs part: Lyapunov exponents."""
