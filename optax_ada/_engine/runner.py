@@ -36,6 +36,9 @@ def run_tasks(
     goals: Mapping[Task, int], saver: Saver | None, report: Callable[[float], None] | None
 ) -> None:
     """Advances each task to the clock that is its goal. `report` gets the share that is done."""
+    if report:
+        # Before any work, this is the share that a resume folder held.
+        report(_share_done(goals))
     waiting = collections.deque(task for task, goal in goals.items() if task.clock < goal)
     groups = dict.fromkeys(task.group for task in waiting)
     alone = any(group.traced.functions.factorize_stacks for group in groups)

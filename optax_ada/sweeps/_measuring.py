@@ -134,7 +134,7 @@ def measure(
         )
         return arrays
 
-    with progress_bar(points.size, "runs", progress) as report:
+    with progress_bar(points.size, "runs", progress, resume_dir) as report:
         store = _results.store(resume_dir, trust_resume_dir, purpose)
         outcome = _engine.run(
             form, request, _engine.Recorder(summary, summarizes=True), store, report

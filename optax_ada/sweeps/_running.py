@@ -80,7 +80,7 @@ def sweep(
     recorded = request.schedule.recorded
     # pandas may copy the coordinate `step` into 64 bits for its index.
     recorder = _engine.Recorder(named, spare_bytes=12 * len(recorded))
-    with progress_bar(points.size, "runs", progress) as report:
+    with progress_bar(points.size, "runs", progress, resume_dir) as report:
         store = _results.store(resume_dir, trust_resume_dir)
         outcome = _engine.run(form, request, recorder, store, report)
     step = np.arange(recorded.start, recorded.stop, recorded.step, dtype=np.int32)

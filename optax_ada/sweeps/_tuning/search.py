@@ -85,7 +85,7 @@ def tune(
     ends = [np.where(side, end, places[0]) for side in np.eye(len(cube.sides)) for end in (0, 1)]
     examples = cube.points(np.vstack([places, *ends]))
     stages = Stages(system, cube, examples, metric, seeds, resume_dir, trust_resume_dir)
-    with progress_bar(trials, "trials", progress) as report:
+    with progress_bar(trials, "trials", progress, resume_dir) as report:
         search = _Search(cube, stages, steps, [first, *later], maximize, report)
         search.play_round(0, places)
         for number, count in enumerate(later, 1):
