@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import json
+import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -27,11 +30,16 @@ Seen = dict[str, jax.Array]
 
 
 class Run(NamedTuple, Generic[State]):
-    """The user's system at one point, as pure functions. `position` lists floating-point arrays."""
+    """The user's system at one point, as pure functions.
+
+    `position` lists floating-point arrays. `noisy` says that the steps at this point see random
+    batches, or that the system was declared noisy.
+    """
 
     init: Callable[[], State]
     step: Callable[[State, jax.Array], tuple[State, Seen]]
     position: Callable[[State], list[jax.Array]]
+    noisy: bool
 
 
 class Probe(Hashable, Protocol[Carried, Found, Settings]):
@@ -102,7 +110,8 @@ def measure(
     Args:
         settings: Scalars for the probe. They are traced, so other values need no compile.
         summarize: Gives a few named values for each run. It is first tried on a run of zeros.
-        purpose: Tells this measurement's resume folders from those of others.
+        purpose: Tells this measurement's resume folders from those of others. Its first word names
+            the measurement. Change the rest whenever the probe or the results' meaning changes.
         lead_in: The steps of the transient for which the probe's `lead` serves.
         dims: Names the axes that a result has after those of the grid.
         added: Names that the caller will add to the dataset, and no axis may have.
@@ -135,11 +144,37 @@ def measure(
         return arrays
 
     with progress_bar(points.size, "runs", progress, resume_dir) as report:
-        store = _results.store(resume_dir, trust_resume_dir, purpose)
+        store = _results.store(_current_folder(resume_dir, purpose), trust_resume_dir, purpose)
         outcome = _engine.run(
             form, request, _engine.Recorder(summary, summarizes=True), store, report
         )
     return _results.dataset(outcome, points, request.schedule, system.description, trailing, {})
+
+
+def _current_folder(folder: _results.Folder | None, purpose: str) -> _results.Folder | None:
+    """`folder`, or a subfolder if another version of this measurement wrote it.
+
+    A folder keeps only each run's results, so they cannot be converted: the runs are done again.
+    """
+    if folder is None:
+        return None
+    path = Path(folder).expanduser()
+    try:
+        stored = json.loads((path / "sweep.json").read_bytes())["request"]["purpose"]
+        name = stored.split()[0]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        # The engine starts a new folder, or says what is wrong with this one.
+        return folder
+    if stored == purpose or name != purpose.split()[0]:
+        return folder
+    subfolder = path / purpose.replace(" ", "-")
+    if not subfolder.exists():
+        warnings.warn(
+            f"Another version of {name} wrote {path}, and its results differ from this one's. Its "
+            f"files are left as they are, and the runs are done again in {subfolder}.",
+            stacklevel=4,
+        )
+    return subfolder
 
 
 def _scalar(value: float) -> np.ndarray:
@@ -155,7 +190,10 @@ def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
         def init() -> object:
             return _engine.settled(system.init(**point), lambda state: step(state, jnp.int32(0))[0])
 
-        return Run(init, step, functools.partial(_bridge.position, system))
+        noisy = system.noisy
+        if system.training and "batch_size" in point:
+            noisy = system.training.draws_batches(point)
+        return Run(init, step, functools.partial(_bridge.position, system), noisy)
 
     def init(point: Point) -> _Probed:
         run = run_at(point)
@@ -165,10 +203,7 @@ def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
     def step(old: _Probed, t: jax.Array, point: Point, settings: object) -> Stepped[_Probed]:
         run = run_at(point)
         state, seen, carried, evidence = probe.step(run, *old, t, settings)
-        noisy = system.noisy
-        if system.training and "batch_size" in point:
-            noisy = system.training.draws_batches(point)
-        traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), noisy)
+        traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), run.noisy)
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
         record = _Record(evidence, scalars, traits)
         return Stepped(_Probed(state, carried), record, *_bridge.finite_flags(system, state, seen))

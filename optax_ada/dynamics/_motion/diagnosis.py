@@ -15,7 +15,7 @@ from optax_ada.dynamics._motion.probe import (
     MotionRecord,
     MotionSettings,
 )
-from optax_ada.sweeps import Folder, Grid, GridLike, Measured, System, measure
+from optax_ada.sweeps import Folder, GridLike, Measured, System, measure
 
 
 def diagnose(
@@ -61,7 +61,7 @@ def diagnose(
     report = measure(
         system,
         grid,
-        MotionProbe(system.noisy or "batch_size" in Grid(grid).coords),
+        MotionProbe(),
         MotionSettings(*window.seeding, fit_from=last_quarter),
         _summarize,
         # A resume folder stores each verdict by its number, which other rules would misread.

@@ -59,9 +59,7 @@ class MotionRecord(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MotionProbe:
-    """Records a `MotionRecord`. `noisy` says that the system may draw batches."""
-
-    noisy: bool
+    """Records a `MotionRecord`."""
 
     def init(self, run: Run[State], state: State) -> Memory:
         perturbation, position = GrowthProbe().init(run, state), run.position(state)
@@ -69,7 +67,7 @@ class MotionProbe:
             perturbation,
             first_norm=_norm(position),
             first_fit=jnp.full((), jnp.nan, float),
-            first_position=_position_leaves(run, state) if self.noisy or _holds_key(state) else [],
+            first_position=_position_leaves(run, state) if run.noisy or _holds_key(state) else [],
         )
 
     def lead(
