@@ -141,6 +141,18 @@ def retraced(function: Function[Result], replace: Replace) -> Function[Result]:
     return Function(new.body, function.result)
 
 
+def inputs_read(body: Body) -> list[frozenset[int]]:
+    """For each result, the inputs that it depends on. A loop or a branch mixes all of its own."""
+
+    def apply(equation: Equation, inputs: list[frozenset[int]]) -> list[frozenset[int]]:
+        return [frozenset[int]().union(*inputs)] * len(equation.outvars)
+
+    inputs = [frozenset({index}) for index in range(len(body.invars))]
+    return interpret(
+        body, consts_of(body), inputs, lambda _: frozenset(), apply, CALLS | CUSTOM_CALLS
+    )
+
+
 def bodies(equation: Equation) -> list[Body]:
     """The jaxprs that an equation holds, such as a loop's condition and step."""
     return [body for value in equation.params.values() for body in _bodies_in(value)]

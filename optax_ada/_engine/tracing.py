@@ -1,5 +1,6 @@
 """Traces a system once, for one run, into functions of plain arrays."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Generic
@@ -105,6 +106,17 @@ class Traced(Generic[State]):
     def record(self) -> tuple[chex.ArrayTree, chex.ArrayTree]:
         """The shapes and types of what `step` and `observe` give for one record."""
         return self.written.step.result.seen, self.written.observe.result
+
+    @functools.cached_property
+    def names_read(self) -> Stepped:
+        """Like a step's result, but with the traced names that each array depends on."""
+        step, names = self.written.step, sorted(self.point)
+        first = len(step.body.invars) - len(names)
+        read = [
+            {names[index - first] for index in inputs if index >= first}
+            for inputs in _jaxpr.inputs_read(step.body)
+        ]
+        return jax.tree.unflatten(jax.tree.structure(step.result), read)
 
     def unpack(self, leaves: Leaves) -> State:
         typed = [

@@ -54,8 +54,17 @@ class Column(NamedTuple):
     def as_static(self) -> "Column":
         return self if self.traced is None else Column(self.labels, None, self.labels.tolist())
 
+    @property
+    def identity(self) -> np.ndarray:
+        """The values as resume folders know them, which is without their packages."""
+        if self.traced is not None:
+            return self.traced
+        is_text = self.labels.dtype.kind == "U"
+        return _labels(self.objects, with_packages=False) if is_text else self.labels
+
 
 def column(name: str, given: object) -> Column:
+    _refuse_masked(name, given)
     if isinstance(given, Static):
         return _static_column(name, items_of(name, given.values))
     if isinstance(given, range) or (is_array(given) and np.asarray(given).dtype.kind not in "OU"):
@@ -76,7 +85,13 @@ def _is_number(value: object) -> bool:
     return is_array(value) or isinstance(value, numbers.Number)
 
 
+def _refuse_masked(name: str, given: object) -> None:
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        raise ValueError(f"Grid axis {name!r} has masked values. Drop them with compressed().")
+
+
 def items_of(name: str, given: object) -> list[object]:
+    _refuse_masked(name, given)
     if is_array(given):
         return _one_dimensional(name, np.asarray(given)).tolist()
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -86,6 +101,8 @@ def items_of(name: str, given: object) -> list[object]:
         )
     if not (items := list(given)):
         raise ValueError(f"Grid axis {name!r} is empty.")
+    if any(item is np.ma.masked for item in items):
+        _refuse_masked(name, np.ma.masked)
     return items
 
 
@@ -125,6 +142,14 @@ def _traced_column(name: str, values: np.ndarray) -> Column:
                 else ""
             )
         )
+    if values.dtype.kind == "f":
+        # XLA takes a number below the least normal one as 0.
+        lost = (values != 0) & (abs(rounded) < np.finfo(dtype).tiny)
+        if lost.any():
+            raise ValueError(
+                f"Grid axis {name!r} has the value {values[lost][0]}, which is 0 in {dtype}. Run "
+                "the sweep inside `with jax.enable_x64():`, or use a larger value."
+            )
     return Column(values, rounded)
 
 
@@ -165,14 +190,29 @@ def _static_column(name: str, items: list[object]) -> Column:
     objects = [plain(name, item) for item in items]
     if all(isinstance(value, numbers.Real) for value in objects):
         return Column(np.array(objects), None, objects)
-    # Different values may print alike, as all lambdas do.
+    return Column(_labels(objects, with_packages=True), None, objects)
+
+
+def _labels(objects: Sequence[Hashable], with_packages: bool) -> np.ndarray:
+    """Different values that print alike are told apart by their packages, or else by a number."""
+    distinct = {_engine.typed_key(value): value for value in objects}
+    short = collections.Counter(map(label_of, distinct.values()))
+    long = collections.Counter(map(_with_package, distinct.values()))
     seen: collections.Counter[str] = collections.Counter()
     labels: dict[Hashable, str] = {}
-    for key, value in {_engine.typed_key(value): value for value in objects}.items():
+    for key, value in distinct.items():
         text = label_of(value)
+        if with_packages and long[_with_package(value)] < short[text]:
+            text = _with_package(value)
         seen[text] += 1
         labels[key] = text if seen[text] == 1 else f"{text} #{seen[text]}"
-    return Column(np.array([labels[_engine.typed_key(value)] for value in objects]), None, objects)
+    return np.array([labels[_engine.typed_key(value)] for value in objects])
+
+
+def _with_package(value: object) -> str:
+    function = value.func if isinstance(value, functools.partial) else value
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return f"{package}.{label_of(value)}".lstrip(".")
 
 
 def plain(name: str, item: object) -> Hashable:

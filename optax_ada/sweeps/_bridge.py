@@ -77,6 +77,14 @@ def finite_flags(
     return _engine.all_finite(seen), _engine.all_finite(() if system.position else state)
 
 
+def names_in_loss(system: System, request: _engine.Request) -> set[str]:
+    """The grid's names that change a step's `loss` even where the state is the same."""
+    traces = _engine.trace(plain(system), request)
+    traced = {name for each in traces for name in each.names_read.seen.get("loss", ())}
+    static = {name for group in request.points.groups() for name in group.static}
+    return traced | (static & system.training.loss_names if system.training else set())
+
+
 def prepared(
     system: System,
     form: _engine.Iteration,

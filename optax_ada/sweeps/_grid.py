@@ -119,8 +119,12 @@ class Grid:
 
     def describe(self) -> Mapping[str, object]:
         columns = [pair for axis in self._axes.values() for pair in axis.columns.items()]
-        values = (own.labels if own.traced is None else own.traced for _, own in columns)
-        return {"axes": [name for name, _ in columns], "grid values": _engine.digest(values)}
+        return {
+            "axes": [name for name, _ in columns],
+            "grid values": _engine.digest(own.identity for _, own in columns),
+            # The same columns give other points as a table than as a product.
+            "tables": [list(axis.columns) for axis in self._axes.values() if len(axis.columns) > 1],
+        }
 
     def extremes(self) -> Iterator[dict[str, object]]:
         """Points that between them hold each group's least and greatest value of each name."""

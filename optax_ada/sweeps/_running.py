@@ -64,12 +64,14 @@ def sweep(
     form = _bridge.plain(system)
     points, request = _bridge.prepared(system, form, grid, ask)
     dims: dict[str, list[str]] = {}
+    attrs = {"names_in_loss": " ".join(sorted(_bridge.names_in_loss(system, request)))}
 
     def named(records: _engine.Records[_engine.Arrays]) -> _engine.Arrays:
         arrays = {**records.seen, **records.observed}
         if not dims:
             # The engine first tries this on one run of zeros, before any real one.
             check_disjoint(records.seen, records.observed)
+            attrs["observed"] = " ".join(records.observed)
             for name, array in arrays.items():
                 dims[name] = ["step", *_results.trailing_dims(name, array.ndim - 2)]
             _results.check_names(
@@ -84,9 +86,11 @@ def sweep(
         store = _results.store(resume_dir, trust_resume_dir)
         outcome = _engine.run(form, request, recorder, store, report)
     step = np.arange(recorded.start, recorded.stop, recorded.step, dtype=np.int32)
-    return _results.dataset(
+    runs = _results.dataset(
         outcome, points, request.schedule, system.description, dims, {"step": step}
     )
+    runs.attrs.update(attrs)
+    return runs
 
 
 def final_state(system: System[State], point: Mapping[str, object], *, steps: int) -> State:

@@ -23,12 +23,14 @@ class Training:
     Attributes:
         draws_batches: Whether the steps at this point see random batches.
         static_names: The grid's names that change shapes.
+        loss_names: The names that the loss takes.
         full_loss: `full_loss(state, **point)`, the loss on all the data, if the data has an end.
         optimizer: `optimizer(**point)`, if the state is a `TrainingState`.
     """
 
     draws_batches: Callable[[Mapping[str, object]], bool]
     static_names: tuple[str, ...]
+    loss_names: frozenset[str]
     full_loss: Callable[..., jax.Array] | None
     optimizer: Callable[..., optax.GradientTransformation] | None
 

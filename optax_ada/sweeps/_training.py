@@ -85,6 +85,7 @@ def training(
         training=Training(
             trainer.draws_batches,
             () if data is None else ("batch_size",),
+            frozenset(trainer._loss.names),
             trainer.full_loss,
             trainer.optimizer,
         ),

@@ -219,3 +219,42 @@ def test_the_coordinates_of_a_result_can_be_swept_again():
     grid = {"a": runs["a"], "b": [runs["b"][0]], "name": runs["name"]}
     xr.testing.assert_identical(quiet_sweep(SUM, grid, steps=1), runs)
     assert sweeps.final_state(SUM, {name: runs[name][-1] for name in grid}, steps=1) == 207
+
+
+@pytest.mark.parametrize(
+    ("axis", "message"),
+    [
+        ([1.0, 1e-50], "1e-50, which is 0 in float32"),
+        (np.float32([1e-40]), "which is 0 in float32"),
+        (np.ma.masked_less([1.0, 2.0], 2), "masked values"),
+        (list(np.ma.masked_less([1.0, 2.0], 2)), "masked values"),
+        (sweeps.static(np.ma.masked_less([1, 2], 2)), "masked values"),
+    ],
+)
+def test_a_value_that_would_change_on_its_way_is_refused(axis, message):
+    with pytest.raises(ValueError, match=message):
+        quiet_sweep(logistic(), {"r": axis}, steps=1)
+
+
+def test_functions_of_one_name_are_labelled_by_their_packages():
+    system = sweeps.System(lambda rule: 0.0, lambda x, t, rule: (x, {}))
+    rules = [optax.amsgrad, optax_ada.amsgrad, optax.sgd, lambda: 1, lambda: 2]
+    assert quiet_sweep(system, {"rule": rules}, steps=1)["rule"].values.tolist() == [
+        *["optax.amsgrad", "optax_ada.amsgrad", "sgd", "<lambda>", "<lambda> #2"]
+    ]
+
+
+def test_a_folder_of_a_product_is_refused_for_a_table_of_the_same_columns(tmp_path):
+    quiet_sweep(SUM, {"a": [1, 2], "b": [10, 20]}, steps=1, resume_dir=tmp_path)
+    with pytest.raises(ValueError, match="differs in: tables"):
+        quiet_sweep(SUM, [{"a": 1, "b": 10}, {"a": 2, "b": 20}], steps=1, resume_dir=tmp_path)
+
+
+def test_a_result_says_which_names_reach_the_loss():
+    def loss(w, penalty, power):
+        return w**power + penalty * w
+
+    system = sweeps.training(loss, 1.0, optax.sgd, observe={"w": lambda w: w})
+    grid = {"learning_rate": [0.1], "penalty": [0, 1], "power": sweeps.static([2])}
+    attrs = quiet_sweep(system, grid, steps=1).attrs
+    assert (attrs["names_in_loss"], attrs["observed"]) == ("penalty power", "w")

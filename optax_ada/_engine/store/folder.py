@@ -43,7 +43,9 @@ class Folder:
         # Another process may have filled the folder just before it was locked.
         self._stored = None if self._is_new() else manifest.read(path)
         if self._stored:
-            asked, stored = self._request, self._stored.request
+            # Folders from 0.2 and before do not say which columns form a table.
+            asked = self._request
+            stored = {"tables": asked["tables"]} | self._stored.request
             if differing := [key for key in asked | stored if asked.get(key) != stored.get(key)]:
                 raise self._another_sweep(", ".join(differing))
 
