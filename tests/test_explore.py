@@ -1,13 +1,15 @@
 """Pictures that sweep again when the view changes."""
 
 import io
+import pickle
+import re
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import pytest
-from matplotlib.backend_bases import MouseButton, MouseEvent, NavigationToolbar2
+from matplotlib.backend_bases import LocationEvent, MouseButton, MouseEvent, NavigationToolbar2
 
 import optax_ada
 from optax_ada import plot, sweeps
@@ -42,6 +44,9 @@ def test_a_zoom_shows_detail_finer_than_the_first_pixels_and_compiles_nothing():
             assert darkness(ax, r, 1 - 1 / r) > 0.6
             assert darkness(ax, r, 1 - 1 / r + 4e-5) == 0
     assert not compiles and not note(ax)
+    toolbar = Toolbar(ax.figure.canvas)
+    mouse(ax, "motion_notify_event", *ax.transData.transform((2.7005, 1 - 1 / 2.7005)))
+    assert re.fullmatch(r"\(x, y\) = \(2\.700\d+, 0\.629\d+\)", toolbar.message)
 
 
 def test_the_toolbar_sweeps_once_for_each_gesture(monkeypatch):
@@ -64,6 +69,106 @@ def test_the_toolbar_sweeps_once_for_each_gesture(monkeypatch):
     assert len(swept) == 1 and ax.get_xlim()[1] > 2.75
     np.testing.assert_allclose(swept[0][[0, -1]], ax.get_xlim(), atol=1e-3)
     assert len(swept[0]) == pytest.approx(ax.bbox.width, rel=0.1)
+
+
+class Toolbar(NavigationToolbar2):
+    message = ""
+
+    def set_message(self, message):
+        self.message = message
+
+
+def with_toolbar():
+    ax = small_axes()
+    return ax, Toolbar(ax.figure.canvas)
+
+
+def is_current(ax):
+    return np.allclose(ax.images[0].get_extent()[:2], ax.get_xlim())
+
+
+@pytest.mark.parametrize("then", ["leave", "home", "save"])
+def test_a_drag_whose_release_is_lost_stops_nothing(then):
+    ax, toolbar = with_toolbar()
+    plot.explore(LOGISTIC, {"r": (2.5, 4)}, **SPAN, ax=ax)
+    ax.set_xlim(3, 3.2)
+    toolbar.pan()
+    mouse(ax, "button_press_event", 300, 150)
+    mouse(ax, "motion_notify_event", 100, 150)
+    assert not is_current(ax)
+    if then == "leave":
+        leave = LocationEvent("figure_leave_event", ax.figure.canvas, 0, 150)
+        ax.figure.canvas.callbacks.process(leave.name, leave)
+        panned = ax.get_xlim()
+        mouse(ax, "motion_notify_event", 200, 150)
+        assert ax.get_xlim() == panned
+    elif then == "home":
+        toolbar.home()
+    else:
+        ax.figure.savefig(io.BytesIO())
+    assert is_current(ax)
+
+
+def test_home_is_the_opening_view_of_every_axes():
+    figure, (left, middle, right) = plt.subplots(1, 3, figsize=(6, 2))
+    toolbar = Toolbar(figure.canvas)
+    plot.explore(LOGISTIC, {"r": (2.5, 4)}, **SPAN, ax=left).set_xlim(3, 3.1)
+    plot.explore(LOGISTIC, {"r": (2, 3)}, **SPAN, ax=middle).set_xlim(2.1, 2.2)
+    right.set_xlim(7, 8)
+    figure.canvas.draw()
+    assert [ax.get_xlim() for ax in figure.axes] == [(3, 3.1), (2.1, 2.2), (7, 8)]
+    toolbar.home()
+    assert [ax.get_xlim() for ax in figure.axes] == [(2.5, 4), (2, 3), (7, 8)]
+
+
+def test_it_says_that_it_computes_and_survives_an_interrupt(monkeypatch):
+    ax, toolbar = with_toolbar()
+    plot.explore(LOGISTIC, {"r": (2.5, 4)}, **SPAN, ax=ax)
+    messages = []
+
+    def interrupted(*args, **options):
+        messages.append(toolbar.message)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("optax_ada.plot._view.sweep", interrupted)
+        ax.set_xlim(2.6, 3)
+        assert "Interrupted" in note(ax) and darkness(ax, 2.8, 1 - 1 / 2.8) > 0.6
+        assert (messages, toolbar.message) == (["Computing..."], "")
+        with pytest.raises(KeyboardInterrupt):
+            ax.figure.savefig(io.BytesIO())
+    mouse(ax, "button_press_event", 300, 150)
+    mouse(ax, "button_release_event", 300, 150)
+    assert is_current(ax) and not note(ax)
+
+
+def test_a_maps_cursor_colours_and_pickle():
+    ax, toolbar = with_toolbar()
+    system = sweeps.iterated_map(lambda x, a, b: (a > 0) * a**4 / (b < 1.8), 0.0)
+    plot.explore(system, {"a": (-1, 1), "b": (1, 2)}, steps=3, ax=ax)
+
+    def cursor(a, b):
+        ax.figure.canvas.draw()
+        mouse(ax, "motion_notify_event", *ax.transData.transform((a, b)))
+        return toolbar.message.partition("\n")[2]
+
+    assert float(cursor(0.9, 1.5).removeprefix("final x = ")) == pytest.approx(0.9**4, rel=0.1)
+    assert (cursor(-0.5, 1.5), cursor(0.5, 1.9)) == ("final x = 0", "diverged at step 1")
+    assert darkness(ax, -0.5, 1.5) > 0.8
+    with pytest.raises(TypeError, match=r"plot\.explore cannot be pickled.*savefig"):
+        pickle.dumps(ax.figure)
+
+
+def test_home_from_log_colours_to_linear_ones():
+    ax, toolbar = with_toolbar()
+    system = sweeps.iterated_map(lambda x, a, b: a**5 * b, 0.0)
+    plot.explore(system, {"a": (-1, 1), "b": (1, 2)}, steps=2, ax=ax)
+    bar, opened = ax.figure.axes[-1], colour(ax, 0.9, 1.5)
+    ax.set_xlim(0, 1)
+    assert not note(ax) and bar.get_yscale() == "log"
+    toolbar.home()
+    assert bar.get_yscale() == "linear"
+    np.testing.assert_allclose(colour(ax, 0.9, 1.5), opened, atol=0.05)
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -107,6 +212,8 @@ def test_a_view_beyond_what_the_system_allows():
     ax.set_xlim(-1, 1)
     assert "learning_rate must be" in note(ax)
     assert darkness(ax, 0.5, 2) > 0 and darkness(ax, -0.5, 2) == 0
+    ax.set_xlim(3, -1)
+    assert min(darkness(ax, rate, 2) for rate in (0.03, 2.9)) > 0 == darkness(ax, -0.05, 2)
     # The range ends at a value that is itself refused.
     ax = plot.explore(system, {"learning_rate": 0.1, "b1": (0, 1)}, steps=50, ax=small_axes())
     ax.set_xlim(0, 2)

@@ -1,5 +1,7 @@
 """The sweep behind `explore`: one run for each pixel in view."""
 
+import bisect
+import functools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -70,7 +72,7 @@ class View:
         # A redraw happens later, outside the caller's `with` blocks.
         self.dtype = jax.dtypes.canonicalize_dtype(float)
         self.matmul_precision = jax.default_matmul_precision.value
-        self._opened: dict[str, tuple[float, float]] = {}
+        self._valid: dict[str, float] = {}
         self._last: tuple[list[bytes], Sampled] | None = None
 
     def sample(self, *axes: np.ndarray) -> Sampled:
@@ -86,17 +88,17 @@ class View:
         notes = [note for name, values in grid.items() for note in _too_coarse(name, values)]
         allowed = np.ones([len(values) for values in grid.values()], bool)
         try:
-            runs = self._sweep(grid)
+            runs = self._sweep(grid, self.steps, self.transient)
         except ValueError as error:
-            if not self._opened:
+            if not self._valid:
                 raise
             # The view has reached values that the system refuses, such as a negative rate.
-            notes.append(f"Only the range that was opened is drawn. {error}")
-            kept = {name: values.clip(*self._opened[name]) for name, values in grid.items()}
-            runs = self._sweep(kept)
+            notes.append(f"The system refuses the blank part. {error}")
+            kept = {name: grid[name].clip(*ends) for name, ends in self._accepted(grid).items()}
+            runs = self._sweep(kept, self.steps, self.transient)
             inside = np.meshgrid(*(kept[name] == grid[name] for name in grid), indexing="ij")
             allowed = np.logical_and.reduce(inside)
-        self._opened = self._opened or {name: (v.min(), v.max()) for name, v in grid.items()}
+        self._valid = self._valid or {name: v[len(v) // 2] for name, v in grid.items()}
         name = self.variable or ("loss" if len(grid) == 2 and "loss" in runs else None)
         chosen = pick(runs, name)
         elements = {dim: 0 for dim in chosen.dims if dim not in (*grid, "step")}
@@ -109,17 +111,31 @@ class View:
             notes.append("Every run in view diverged.")
         return Sampled(label, np.where(allowed[..., None], values, np.nan), diverged_at, notes)
 
-    def _sweep(self, grid: dict[str, np.ndarray]) -> xr.Dataset:
+    def _accepted(self, grid: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The ends of the part of each range that the system accepts, found by bisection."""
+        ends = {name: np.full(2, value) for name, value in self._valid.items()}
+
+        def is_refused(name: str, value: float) -> bool:
+            try:
+                self._sweep(ends | {name: np.full(2, value)}, 1, 0)
+            except ValueError:
+                return True
+            return False
+
+        for name, valid in self._valid.items():
+            values, refused = np.sort(grid[name]), functools.partial(is_refused, name)
+            for side, outwards in enumerate([values[values < valid][::-1], values[values > valid]]):
+                if count := bisect.bisect_left(outwards, True, key=refused):
+                    ends[name][side] = outwards[count - 1]
+        return ends
+
+    def _sweep(self, grid: dict[str, np.ndarray], steps: int, transient: int) -> xr.Dataset:
         with (
             jax.enable_x64(self.dtype == np.float64),
             jax.default_matmul_precision(self.matmul_precision),
         ):
             runs = sweep(
-                self.system,
-                self.fixed | grid,
-                steps=self.steps,
-                transient=self.transient,
-                progress=False,
+                self.system, self.fixed | grid, steps=steps, transient=transient, progress=False
             )
         return runs.squeeze(list(self.fixed))
 
