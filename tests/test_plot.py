@@ -57,6 +57,81 @@ def test_loss_marks_the_suggestion_and_ignores_blow_ups():
     assert ax.get_ylim()[1] < 200
 
 
+def in_view(ax, line):
+    ax.figure.canvas.draw()
+    return all(ax.bbox.contains(*point) for point in ax.transData.transform(line.get_xydata()))
+
+
+@pytest.mark.parametrize("start", [0.0, 0.001, 0.02, None])
+@pytest.mark.parametrize(
+    "ends", [np.linspace(0.02, 1, 25), np.geomspace(1e-7, 0.9, 25), [0.02] * 23 + [0.9, 1]]
+)
+def test_a_rising_curve_is_shown_whole(start, ends):
+    first = ends if start is None else np.full(25, start)
+    ax = plot.loss(runs_of(np.stack([first, ends], 1), rate=np.arange(25)))
+    assert len(ax.lines) == 1 and in_view(ax, ax.lines[0])
+
+
+@pytest.mark.parametrize("records", [[-1], [0, 1]])
+def test_a_run_that_blows_up_is_marked_instead(records):
+    values = np.array([[1, 0.5], [1, 0.1], [1, 0.3], [1, 1e20], [1, np.nan]])[:, records]
+    ax = plot.loss(runs_of(values, rate=np.arange(5)))
+    marks = {line.get_label(): line.get_xdata().tolist() for line in ax.lines[1:]}
+    assert marks == {"blowing up": [3], "diverged": [4]} and ax.get_ylim()[1] < 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("draw", [plot.loss, plot.lyapunov, plot.spectrum])
+def test_a_second_curve_leaves_the_first_in_view(draw, order):
+    ax = plt.subplots()[1]
+    for size, rates in [(1e-3, np.geomspace(1e-4, 1, 9)), (1e4, np.linspace(0, 2, 9))][::order]:
+        runs = runs_of(size * np.random.default_rng(0).uniform(1, 2, (9, 16)), rate=rates)
+        runs["lyapunov"] = np.log(size) * runs["loss"].mean("step") / size
+        draw(dynamics.spectrum(runs["loss"][0]) if draw is plot.spectrum else runs, ax=ax)
+    first, second = (
+        line for line in ax.lines if len(line.get_xdata()) > 7 and line.get_ls() == "-"
+    )
+    assert in_view(ax, first) and in_view(ax, second) and first.get_color() != second.get_color()
+
+
+def test_a_diagram_shows_zeros_and_what_was_drawn_before_it():
+    ax = plot.bifurcation(runs_of(np.array([[0], [1e-6], [1e-3], [1]]), rate=np.arange(4)))
+    assert darkness(ax, 0, ax.get_ylim()[0] * 1.05) > 0.6
+    ax = plt.subplots()[1]
+    (line,) = ax.plot([0, 1], [50, 60])
+    plot.bifurcation(runs_of(np.ones((2, 1)), rate=[0, 1]), ax=ax)
+    assert in_view(ax, line) and darkness(ax, 0.5, 1) > 0.6
+
+
+DECAYS = [[0, *np.logspace(-9, -1, 9)], [0, 1e-5, 1e-2], 1 - np.geomspace(0.5, 1e-5, 10)]
+
+
+def pixels_apart(ax, values):
+    ax.figure.canvas.draw()
+    places = ax.get_xaxis_transform().transform([(value, 0.5) for value in values])
+    assert all(ax.bbox.contains(*place) for place in places)
+    return np.diff(places[:, 0]).min()
+
+
+@pytest.mark.parametrize("decays", DECAYS)
+def test_decays_get_room_each(decays):
+    runs = runs_of(np.arange(len(decays))[:, None] + np.zeros(8), decay=decays)
+    runs["lyapunov"] = runs["loss"].mean("step")
+    pictures = [plot.loss(runs), plot.lyapunov(runs), plot.bifurcation(runs)]
+    for ax in [*pictures, plot.spectrogram(dynamics.spectrum(runs["loss"]))]:
+        assert pixels_apart(ax, decays) > 30
+    assert darkness(pictures[2], decays[1], 1) > 0.6 and darkness(pictures[2], decays[1], 0) == 0
+
+
+def test_tuning_shows_every_decay_and_a_rising_score():
+    system = sweeps.training(
+        lambda w, decay: (w - 1) ** 2 + decay * w**2, 0.0, lambda: optax.sgd(0.4)
+    )
+    found = sweeps.tune(system, {"decay": DECAYS[0]}, steps=30, trials=64, progress=False)
+    (ax,) = plot.tuning(found)
+    assert pixels_apart(ax, DECAYS[0]) > 10 and all(in_view(ax, line) for line in ax.lines)
+
+
 def test_a_regime_map_puts_each_run_in_its_cell():
     system = sweeps.iterated_map(lambda x, r, b2: r * b2 * x * (1 - x), 0.3)
     report = dynamics.diagnose(system, {"r": [9.0, 2.5, 3.3], "b2": [0.9, 0.99, 0.999]}, **SPAN)

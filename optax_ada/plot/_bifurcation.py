@@ -6,7 +6,7 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 
 from optax_ada.plot._regimes import with_bands
-from optax_ada.plot._scales import group_columns, labelled_axes, set_y_range, value_range
+from optax_ada.plot._scales import group_columns, labelled_axes, make_room, set_y_range, value_range
 from optax_ada.plot._selection import over_one_axis, pick
 
 INK = colors.LinearSegmentedColormap.from_list("ink", ["#9DB8D2", "#04121F"])
@@ -44,14 +44,20 @@ def bifurcation(
     grid, points = values[axis].values, values.values.reshape(values.sizes[axis], -1)
     ax = labelled_axes(ax, axis, grid, values.name)
     low, high, log = shown = value_range(points, ylim)
+    if ylim is None and ax.has_data():
+        make_room(ax, np.array([low, high]))
+    else:
+        set_y_range(ax, shown)
     rows = max(int(ax.bbox.height), 50)
     y_edges = (np.geomspace if log else np.linspace)(low, high, rows + 1)
     x_edges, column = group_columns(grid, ax.bbox.width)
     with np.errstate(all="ignore"):
         height = np.log(points / low) / np.log(high / low) if log else (points - low) / (high - low)
+    if log and ylim is None:
+        # A loss of exactly 0 has no log, and belongs at the bottom of the scale.
+        height[points == 0] = 0
     shade = shading(height, column, rows)
     ax.pcolormesh(x_edges, y_edges, shade, cmap=INK, vmin=0, vmax=1, rasterized=True)
-    set_y_range(ax, shown)
     return with_bands(ax, report)
 
 

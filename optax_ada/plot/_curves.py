@@ -7,8 +7,11 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from optax_ada.plot._regimes import with_bands
-from optax_ada.plot._scales import LINE, MARK, label_for, labelled_axes, set_y_range, value_range
+from optax_ada.plot._scales import MARK, label_for, labelled_axes, make_room, unused_colours
 from optax_ada.plot._selection import axis_of_choices, over_one_axis, pick, run_label
+
+# A run is blowing up if it ends this many times above where a typical run was first recorded.
+_BLOW_UP = 1e3
 
 
 def loss(
@@ -19,6 +22,9 @@ def loss(
     ax: Axes | None = None,
 ) -> Axes:
     """The last recorded value against the grid's axis: the median of the seeds, and their range.
+
+    Along the top, a cross marks a run that diverged. A triangle marks one that is blowing up, and
+    is left out of the y range: it has more than doubled, to 1,000 times a typical first record.
 
     Args:
         runs: A sweep over one axis, and optionally `seed`. A second axis of choices, such as
@@ -37,27 +43,24 @@ def loss(
         'log'
     """
     values = pick(runs, variable)
-    final = values.isel(step=-1) if "step" in values.dims else values
-    choices = axis_of_choices(final, pooled=("seed",))
-    final, axis = over_one_axis(final, pooled=("seed", *choices))
-    grid = final[axis].values
+    values = (values if "step" in values.dims else values.expand_dims("step")).isel(step=[0, -1])
+    choices = axis_of_choices(values, pooled=("seed", "step"))
+    values, axis = over_one_axis(values, pooled=("seed", "step", *choices))
+    grid, (first, last) = values[axis].values, values.transpose("step", ...).values.astype(float)
     ax = labelled_axes(ax, axis, grid, f"final {variable}")
-    shown, failed = [], np.zeros(len(grid), bool)
-    for position in np.ndindex(*(final.sizes[dim] for dim in choices)):
+    too_high = blows_up(first, last)
+    make_room(ax, last[~too_high])
+    positions = np.ndindex(*(values.sizes[dim] for dim in choices))
+    for position, colour in zip(positions, unused_colours(ax), strict=False):
         index = dict(zip(choices, position, strict=True))
-        ends = final.isel(index).values.reshape(len(grid), -1)
+        ends = values.isel({"step": -1, **index}).values.reshape(len(grid), -1)
         seeds = np.sort(np.where(np.isfinite(ends), ends, np.inf), axis=1)
-        middle, label = np.median(seeds, 1), run_label(final, index) or label_for(variable)
-        (line,) = ax.plot(grid, middle, color=None if ax.lines or choices else LINE, label=label)
-        ax.fill_between(grid, seeds[:, 0], seeds[:, -1], color=line.get_color(), alpha=0.2, lw=0)
-        failed |= np.isinf(seeds).any(1)
-        if np.isfinite(middle).any():
-            # A run on its way to infinity would flatten all the others.
-            ceiling = 10 * abs(middle[np.isfinite(middle)][0])
-            shown += [seeds.min(), seeds[seeds <= max(ceiling, seeds.min())].max()]
-    if shown:
-        set_y_range(ax, value_range(np.array([min(shown), max(shown)])))
-    mark_diverged(ax, grid[failed])
+        label = run_label(values, index) or label_for(variable)
+        # A point between two runs that diverged has no line to show it.
+        ax.plot(grid, np.median(seeds, 1), ".-", ms=3, color=colour, label=label)
+        ax.fill_between(grid, seeds[:, 0], seeds[:, -1], color=colour, alpha=0.2, lw=0)
+    mark_top(ax, grid[too_high.reshape(len(grid), -1).any(1)], "^", "blowing up")
+    mark_top(ax, grid[~np.isfinite(last).reshape(len(grid), -1).all(1)], "x", "diverged")
     if suggestion is not None:
         rate = float(suggestion)
         ax.axvline(rate, color=MARK, linestyle="--", label=f"suggested: {rate:.3g}")
@@ -79,21 +82,33 @@ def lyapunov(report: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     values, axis = over_one_axis(pick(report, "lyapunov"))
     grid, exponent = values[axis].values, values.values.ravel()
     ax = labelled_axes(ax, axis, grid, "Lyapunov exponent per step")
-    ax.axhline(0, color="black", linewidth=0.6)
-    ax.plot(grid, exponent, color=LINE, linewidth=1)
-    if "lyapunov_error" in report:
-        margin = 2 * over_one_axis(report["lyapunov_error"])[0].values.ravel()
-        ax.fill_between(grid, exponent - margin, exponent + margin, color=LINE, alpha=0.25, lw=0)
+    errors = over_one_axis(report.get("lyapunov_error", 0 * values))[0].values.ravel()
+    shown = np.concatenate([[0], exponent - 2 * errors, exponent, exponent + 2 * errors])
     if (exponent > 0).any():
         # At a superstable point the exponent falls without bound.
-        ax.set_ylim(
-            bottom=max(ax.get_ylim()[0], -2 * np.nanmax(abs(np.nanquantile(exponent, [0.05, 1]))))
-        )
+        usual = np.quantile(exponent[np.isfinite(exponent)], [0.05, 1])
+        shown = shown.clip(-2 * abs(usual).max())
+    make_room(ax, shown)
+    colour = next(unused_colours(ax))
+    ax.axhline(0, color="black", linewidth=0.6)
+    ax.plot(grid, exponent, color=colour, linewidth=1)
+    ax.fill_between(grid, exponent - 2 * errors, exponent + 2 * errors, fc=colour, alpha=0.25)
     return with_bands(ax, report if "regime" in report else None)
 
 
-def mark_diverged(ax: Axes, places: np.ndarray) -> None:
-    """Puts a cross along the top at each of `places`."""
+def blows_up(first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Which runs are finite, but on their way to infinity. They would flatten all the others."""
+    first, last = abs(first), abs(last)
+    sizes = first[np.isfinite(first) & (first > 0)]
+    ceiling = _BLOW_UP * np.quantile(sizes, 0.5, method="lower") if sizes.size else np.inf
+    # A single record shows no growth, so then only a far greater height counts.
+    is_high = ((last > ceiling) & (last / 2 > first)) | (last > ceiling * _BLOW_UP**2)
+    return is_high & np.isfinite(last)
+
+
+def mark_top(ax: Axes, places: np.ndarray, marker: str, label: str) -> None:
+    """Puts a marker along the top at each of `places`."""
     if len(places):
         top = np.full(len(places), 0.98)
-        ax.plot(places, top, "kx", ms=4, transform=ax.get_xaxis_transform(), label="diverged")
+        label = "" if label in ax.get_legend_handles_labels()[1] else label
+        ax.plot(places, top, "k" + marker, ms=4, transform=ax.get_xaxis_transform(), label=label)

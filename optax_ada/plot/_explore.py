@@ -120,7 +120,7 @@ class _Map(LiveLayer):
             self.set_norm((colors.LogNorm if log else colors.Normalize)(low, high, clip=True))
         return sampled.notes
 
-    def get_cursor_data(self, event: MouseEvent) -> str:
+    def get_cursor_data(self, event: MouseEvent) -> str:  # type: ignore[override]
         step, value = self.diverged.get_cursor_data(event), super().get_cursor_data(event)
         if isinstance(step, np.number):
             return f"diverged at step {step}"

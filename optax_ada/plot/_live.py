@@ -135,7 +135,7 @@ class LiveLayer(Layer):
         elif self._press is None:
             return
         elif event.name == "motion_notify_event":
-            self._dragged = bool(event.buttons)
+            self._dragged = True
         elif event.name == "figure_leave_event":
             # A browser does not report a release outside the figure, so the drag ends here.
             name, button = "button_release_event", self._press.button

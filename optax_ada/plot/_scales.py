@@ -1,17 +1,21 @@
 """Axes, scales and cells that suit a grid."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import colors, scale, transforms
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 
-from optax_ada.plot._ticks import set_scale
+from optax_ada.plot._ticks import distinct_labels, set_scale
 
 LINE, MARK = "#0072B2", "#D55E00"
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 PALETTE = (LINE, MARK, "#009E73", "#CC79A7", "#E69F00", "#000000")
+_SPARE_COLOURS = ("#56B4E9", "#882255", "#999933", "#888888")
 
 
 class Range(NamedTuple):
@@ -30,8 +34,16 @@ def labelled_axes(ax: Axes | None, across: str, grid: np.ndarray | None, up: Has
     ax = plt.subplots(figsize=(8, 4.5), layout="constrained")[1] if ax is None else ax
     ax.set(xlabel=label_for(across), ylabel=label_for(up))
     if grid is not None:
-        set_scale(ax.xaxis, "log" if is_geometric(grid) else ax.get_xscale())
+        earlier = (line.get_xdata() for line in ax.lines if line.get_transform() is ax.transData)
+        values = np.concatenate([grid, *earlier])
+        set_grid_scale(ax.xaxis, np.unique(values[np.isfinite(values)]))
     return ax
+
+
+def unused_colours(ax: Axes) -> Iterator[str]:
+    """Colours for new curves, beginning with those that no line on `ax` has."""
+    used = {colors.to_hex(line.get_color()).upper() for line in ax.lines}
+    return itertools.cycle(sorted([*PALETTE, *_SPARE_COLOURS], key=used.__contains__))
 
 
 def set_y_range(ax: Axes, shown: Range) -> None:
@@ -39,24 +51,61 @@ def set_y_range(ax: Axes, shown: Range) -> None:
     ax.set_ylim(shown.low, shown.high)
 
 
+def make_room(ax: Axes, values: np.ndarray) -> None:
+    """Before drawing `values`, fits the y axis to them and to whatever it shows already."""
+    earlier = ax.dataLim.intervaly
+    if np.isfinite(earlier).all():
+        values = np.append(values, np.clip(earlier, *sorted(ax.get_ylim())))
+    if (finite := values[np.isfinite(values)]).size:
+        set_y_range(ax, value_range(np.array([finite.min(), finite.max()])))
+
+
+def set_grid_scale(axis: Axis, grid: np.ndarray) -> None:
+    """Gives `axis` the scale that spaces these rising values most evenly."""
+    name, transform = _spacing(grid)
+    if isinstance(transform, scale.SymmetricalLogTransform):
+        set_scale(axis, name, linthresh=transform.linthresh)
+    elif name != "linear" or axis.get_scale() != "log" or grid[0] <= 0:
+        set_scale(axis, name)
+    if name == "logit":
+        ticks = grid[:: -(-len(grid) // 6)].astype(float)
+        axis.set_ticks(ticks, [f"{1 - float(gap):.15g}" for gap in distinct_labels(1 - ticks, 2)])
+        axis.set_ticks([], minor=True)
+
+
+def _spacing(grid: np.ndarray) -> tuple[str, transforms.Transform]:
+    if is_geometric(grid):
+        return "log", scale.LogTransform(10)
+    # Decays such as b2 are swept geometrically in 1 - b.
+    if grid[0] > 0 and 1 - grid[0] > 10 * (1 - grid[-1]) and is_geometric(1 - grid[::-1]):
+        return "logit", scale.LogitTransform()
+    # A weight decay is often 0, and then geometric.
+    if len(grid) > 2 and grid[0] == 0 and 0 < 10 * grid[1] <= grid[-1]:
+        symlog = scale.SymmetricalLogTransform(10, 10 ** np.floor(np.log10(grid[1]) + 1e-6), 1)
+        if _unevenness(symlog.transform(grid)) < _unevenness(grid):
+            return "symlog", symlog
+    return "linear", transforms.IdentityTransform()
+
+
 def is_geometric(grid: np.ndarray) -> bool:
     """Whether rising values are spaced more evenly in their logarithms."""
-    if len(grid) < 3 or grid[0] <= 0 or grid[0] == grid[-1]:
-        return False
-    even = np.linspace(0, 1, len(grid))
-    linear, log = (abs((x - x[0]) / (x[-1] - x[0]) - even).sum() for x in (grid, np.log(grid)))
-    return bool(log < linear)
+    is_positive = len(grid) > 2 and 0 < grid[0] < grid[-1]
+    return bool(is_positive and _unevenness(np.log(grid)) < _unevenness(grid))
+
+
+def _unevenness(x: np.ndarray) -> float:
+    return abs((x - x[0]) / (x[-1] - x[0]) - np.linspace(0, 1, len(x))).sum()
 
 
 def cell_edges(grid: np.ndarray) -> np.ndarray:
-    """The borders of cells around rising values."""
-    log = is_geometric(grid)
-    x = np.log(grid) if log else grid.astype(float)
+    """The borders of cells around rising values, on the scale that `set_grid_scale` gives them."""
+    transform = _spacing(grid)[1]
+    x = np.asarray(transform.transform_non_affine(grid.astype(float)))
     padded = np.pad(x, 1, "reflect", reflect_type="odd")
     edges = (padded[1:] + padded[:-1]) / 2
     if len(x) == 1:
         edges += np.array([-0.5, 0.5]) * (abs(x[0]) or 1)
-    return np.exp(edges) if log else edges
+    return np.asarray(transform.inverted().transform_non_affine(edges))
 
 
 def group_columns(grid: np.ndarray, most: float) -> tuple[np.ndarray, np.ndarray]:

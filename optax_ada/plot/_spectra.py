@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib import colors
 from matplotlib.axes import Axes
 
-from optax_ada.plot._scales import PALETTE, group_columns, labelled_axes
+from optax_ada.plot._scales import PALETTE, group_columns, labelled_axes, make_room, unused_colours
 from optax_ada.plot._selection import over_one_axis, pick, run_label
 
 _SPECTRUM_DECADES = 10
@@ -26,16 +26,15 @@ def spectrum(found: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         raise ValueError(f"{count} spectra are too many: pick some with .sel, or use spectrogram.")
     ax = labelled_axes(ax, _frequency_label(found), None, "power")
     floor = _power_floor(power.values)
-    for colour, position in zip(
-        PALETTE, np.ndindex(*(power.sizes[dim] for dim in dims)), strict=False
-    ):
+    make_room(ax, floor * np.array([1, 10**_SPECTRUM_DECADES]))
+    positions = np.ndindex(*(power.sizes[dim] for dim in dims))
+    for position, colour in zip(positions, unused_colours(ax), strict=False):
         index = dict(zip(dims, position, strict=True))
         one, label = found.isel(index), run_label(found, index)
         ax.plot(
             one["frequency"], np.maximum(one["power"], floor), color=colour, lw=0.9, label=label
         )
         ax.plot(one["harmonic_frequency"], one["harmonic_power"], "o", color=colour, ms=3)
-    ax.set(yscale="log", ylim=(floor, None))
     if dims:
         ax.legend(fontsize="small")
     return ax

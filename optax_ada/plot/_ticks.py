@@ -11,9 +11,9 @@ from matplotlib.axis import Axis, XAxis
 _FEW_DECADES, _NARROW = 100, 6
 
 
-def set_scale(axis: Axis, scale: str) -> None:
+def set_scale(axis: Axis, scale: str, **options: float) -> None:
     """Sets the scale. A linear or logarithmic one gets ticks that follow the view."""
-    (axis.axes.set_xscale if isinstance(axis, XAxis) else axis.axes.set_yscale)(scale)
+    (axis.axes.set_xscale if isinstance(axis, XAxis) else axis.axes.set_yscale)(scale, **options)
     if scale not in ("linear", "log"):
         return
     axis.set_major_locator(_Locator())

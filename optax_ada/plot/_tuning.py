@@ -7,17 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from optax_ada.plot._curves import mark_diverged
-from optax_ada.plot._scales import (
-    LINE,
-    MARK,
-    Range,
-    is_geometric,
-    labelled_axes,
-    set_y_range,
-    value_range,
-)
-from optax_ada.plot._ticks import set_scale
+from optax_ada.plot._curves import blows_up, mark_top
+from optax_ada.plot._scales import LINE, MARK, labelled_axes, make_room, set_grid_scale
 from optax_ada.sweeps import Tuning
 
 _PANELS_IN_A_ROW = 4
@@ -27,7 +18,7 @@ def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndar
     """Each trial's score against each hyper-parameter that `sweeps.tune` searched.
 
     Trials that were stopped early are hollow and grey, since their scores come from fewer steps.
-    A star marks the best, and crosses along the top those that diverged.
+    A star marks the best, and the marks along the top are as in `loss`.
 
     Args:
         found: What `sweeps.tune` returned.
@@ -54,18 +45,18 @@ def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndar
     stopped = ~finished & ~diverged
     sign = -1 if found.maximize else 1
     best = np.argmin(np.where(finished, sign * scores, np.inf))
-    shown = _score_range(scores[~diverged], scores[finished], sign)
-    # A score beyond the range is drawn at its end, so that the trial is still seen.
-    heights = scores.clip(shown.low, shown.high)
+    too_high = blows_up(np.full_like(scores, found.first_score), scores)
+    too_high[best] = False
     for panel, name in zip(panels, names, strict=True):
         labelled_axes(panel, name, None, found.metric)
         x = _places(panel, trials[name])
+        make_room(panel, scores[~too_high])
         hollow = {"color": "#888888", "mfc": "none", "ms": 3.5, "mew": 0.7}
-        panel.plot(x[stopped], heights[stopped], "o", label="stopped early", **hollow)
-        panel.plot(x[finished], heights[finished], "o", color=LINE, ms=4, label="finished")
-        panel.plot(x[best], heights[best], "*", color=MARK, ms=12, label="best")
-        mark_diverged(panel, x[diverged])
-        set_y_range(panel, shown)
+        panel.plot(x[stopped], scores[stopped], "o", label="stopped early", **hollow)
+        panel.plot(x[finished], scores[finished], "o", color=LINE, ms=4, label="finished")
+        panel.plot(x[best], scores[best], "*", color=MARK, ms=12, label="best")
+        mark_top(panel, x[too_high], "^", "blowing up")
+        mark_top(panel, x[diverged], "x", "diverged")
     panels[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
     return panels
 
@@ -79,22 +70,13 @@ def _panels(count: int) -> np.ndarray:
     return np.array([figure.add_subplot(rows, columns, 1 + i) for i in range(count)], object)
 
 
-def _score_range(scores: np.ndarray, finished: np.ndarray, sign: int) -> Range:
-    """From the best score to the worst that is not on its way to infinity."""
-    costs = np.sort(sign * scores[np.isfinite(scores)])
-    typical = max(costs[len(costs) // 2], np.median(sign * finished))
-    kept = costs[costs <= typical + 20 * max(abs(typical), typical - costs[0])]
-    return value_range(sign * kept[[0, -1]])
-
-
 def _places(ax: Axes, column: pd.Series) -> np.ndarray:
     """Where each trial goes along the x axis, which gets a scale and ticks to suit."""
     if column.dtype.kind in "fiu" and column.nunique() > 8 and column.notna().all():
         values = column.to_numpy(float)
         # Later trials gather around the best, so only the first show how the space was sampled.
-        first = np.unique(values[: max(8, len(values) // 4)])
-        is_log = values.min() > 0 and values.max() > 10 * values.min() and is_geometric(first)
-        set_scale(ax.xaxis, "log" if is_log else "linear")
+        first = values[: max(8, len(values) // 4)]
+        set_grid_scale(ax.xaxis, np.unique([*first, values.min(), values.max()]))
         return values
     ordered = column.sort_values() if column.dtype.kind in "fiub" else column
     choices = list(dict.fromkeys(map(_choice_label, ordered)))
