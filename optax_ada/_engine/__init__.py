@@ -21,7 +21,7 @@ from optax_ada._engine.request import (
     Schedule,
     Store,
 )
-from optax_ada._engine.settings import engine_settings, hardware
+from optax_ada._engine.settings import engine_settings, hardware, matmul_precision
 from optax_ada._engine.states import States
 from optax_ada._engine.store import digest
 
@@ -47,6 +47,7 @@ __all__ = [
     "fitted",
     "hardware",
     "inexact_leaves",
+    "matmul_precision",
     "off_mesh",
     "run",
     "settled",

@@ -23,12 +23,13 @@ def engine_settings() -> Iterator[None]:
         jax.disable_jit(False),
         # Each run lives on a single device.
         jax.set_mesh(None),
-        jax.default_matmul_precision(_matmul_precision()),
+        jax.default_matmul_precision(matmul_precision()),
     ):
         yield
 
 
-def _matmul_precision() -> str:
+def matmul_precision() -> str:
+    """The user's setting, or else full float32."""
     # By default a GPU rounds float32 products to 10 bits, and that noise would pass for motion.
     return jax.default_matmul_precision.value or "float32"
 
@@ -61,4 +62,4 @@ def workers() -> list[jax.Device]:
 
 def hardware() -> dict[str, str]:
     """What, besides the versions, decides how results are rounded."""
-    return {"device": local_devices()[0].device_kind, "matmul_precision": _matmul_precision()}
+    return {"device": local_devices()[0].device_kind, "matmul_precision": matmul_precision()}

@@ -14,8 +14,8 @@ def sharpness(runs: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The preconditioned sharpness of each run against the step, with its threshold dashed.
 
     At the edge of stability, a curve rises to its threshold and stays near it. For more than six
-    settings along one axis, the last record is drawn against that axis instead. If the optimizer
-    has no threshold, the plain sharpness is drawn.
+    settings along one axis, the last record is drawn against that axis instead. Runs in
+    minibatches have no threshold. If the optimizer has none, the plain sharpness is drawn.
 
     Args:
         runs: A sweep of a system from `dynamics.with_sharpness`. Seeds share a colour.
@@ -46,8 +46,10 @@ def sharpness(runs: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         lines = ax.plot(grid, curves[0], color=colour, lw=1.2)
         lines[0].set_label(run_label(both, index) or name.replace("_", " "))
         ax.plot(grid, curves[1], color=colour, lw=1, linestyle="--")
-    if name != "sharpness":
+    if np.isfinite(runs[_NAMES[1]]).any():
         ax.plot([], [], color="grey", lw=1, linestyle="--", label="threshold")
+    elif name != "sharpness":
+        ax.plot([], [], linestyle="", label="no threshold with minibatches")
     set_y_range(ax, value_range(_within_reach(both.transpose("curve", ...).values)))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
     return ax

@@ -1,5 +1,6 @@
 """Runs a system, such as a training run, over a grid of hyper-parameters."""
 
+from optax_ada._engine import matmul_precision as matmul_precision
 from optax_ada.sweeps._axes import static
 from optax_ada.sweeps._counts import checked_span as checked_span
 from optax_ada.sweeps._counts import whole_number as whole_number

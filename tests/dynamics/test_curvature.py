@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental.ode import odeint
 from jax.flatten_util import ravel_pytree
 
-from optax_ada import dynamics
+from optax_ada import _jaxpr, dynamics
 from tests.sweeps.support import regression
 
 LOSS, PARAMS, DATA = regression()
@@ -19,7 +20,8 @@ def network_loss(params):
 
 def dense_hessian(loss, params):
     flat, unravel = ravel_pytree(params)
-    return np.asarray(jax.jit(jax.jacrev(jax.grad(lambda x: loss(unravel(x)))))(flat), float)
+    with jax.default_matmul_precision("float32"):
+        return np.asarray(jax.jit(jax.jacrev(jax.grad(lambda x: loss(unravel(x)))))(flat), float)
 
 
 def jitted(function, loss, *args, **options):
@@ -85,7 +87,7 @@ def test_eigenpairs_that_repeat_crowd_together_or_vanish():
     ):
         values, vectors = find(diagonal)
         np.testing.assert_allclose(values, np.sort(diagonal)[:-5:-1], atol=1e-4)
-        np.testing.assert_allclose(vectors @ vectors.T, np.eye(4), atol=1e-4)
+        np.testing.assert_allclose(np.inner(vectors, vectors), np.eye(4), atol=1e-4)
     assert np.isnan(find(np.full(300, np.nan))[0]).all()
 
 
@@ -103,6 +105,46 @@ def test_a_complex_weight_has_two_directions():
     values, vectors = jitted(dynamics.eigenpairs, loss, 1 + 1j, count=2)
     np.testing.assert_allclose(values, [6, 2], rtol=1e-5)
     np.testing.assert_allclose(abs(vectors.imag), [1, 0], atol=1e-5)
+
+
+def test_a_scaled_loss_has_scaled_curvature():
+    diagonal = np.linspace(-1, 2, 30, dtype=np.float32) ** 3
+
+    @jax.jit
+    def measure(scale):
+        def loss(w):
+            return scale * jnp.sum(diagonal * w**2) / 2
+
+        w = jnp.ones(30)
+        return jnp.r_[dynamics.sharpness(loss, w), dynamics.eigenpairs(loss, w, count=2)[0]]
+
+    for scale in (1e-25, 1, 1e20):
+        np.testing.assert_allclose(measure(scale), scale * diagonal[[-1, -1, -2]], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        dynamics.sharpness,
+        lambda loss, w: dynamics.eigenpairs(loss, w, count=1),
+        lambda loss, w: dynamics.stability(loss, w, optax.sgd(0.1), optax.sgd(0.1).init(w)),
+    ],
+)
+def test_products_are_in_float32_unless_the_user_chose(measure):
+    def precisions():
+        # Only the loss has a product of 7 rows.
+        program = jax.make_jaxpr(lambda w: measure(lambda w: jnp.sum((rows @ w) ** 2), w))
+        return {
+            str(equation.params["precision"])
+            for equation in _jaxpr.equations(program(jnp.ones(3)))
+            if equation.primitive.name == "dot_general"
+            and any(7 in atom.aval.shape for atom in equation.invars)
+        }
+
+    rows = jnp.ones((7, 3))
+    assert precisions() == {str((jax.lax.Precision.HIGHEST,) * 2)}
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert precisions() == {str((jax.lax.Precision.HIGH,) * 2)}
 
 
 def test_bad_input_is_named():

@@ -1,6 +1,7 @@
 """The edge of stability, against closed forms and against runs on either side of it."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import optax
 import pytest
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
+from matplotlib.figure import Figure
 
 import optax_ada
-from optax_ada import dynamics, sweeps
+from optax_ada import dynamics, plot, sweeps
 from tests import processes
 from tests.sweeps.support import logistic, quiet_sweep, regression
 
@@ -82,6 +84,11 @@ CASES = {
     "keras": slow(AMSGRAD(convention="keras"), amsgrad_scale("keras", 20), 38),
     "optax": slow(AMSGRAD(b1=0.5, convention="optax"), amsgrad_scale("optax", 20, 0.5), 6),
     "leaf": slow(AMSGRAD(max_scope="leaf"), amsgrad_scale("paper", 20), 38),
+    "rmsprop": slow(optax.rmsprop(0.01, 0.5), lambda state: (state[0].nu + 1e-8) ** -0.5, 2),
+    "adagrad": slow(optax.adagrad(0.01), lambda state: state[0].sum_of_squares ** -0.5, 2),
+    "optax's amsgrad": slow(optax.amsgrad(0.01), amsgrad_scale("optax", 20), 38),
+    "guarded": slow(optax.apply_if_finite(AMSGRAD(), 3), amsgrad_scale("paper", 20), 38),
+    "monitored": slow(optax.chain(AMSGRAD(), dynamics.monitor()), amsgrad_scale("paper", 20), 38),
     "sgd": slow(optax.sgd(0.01), lambda state: 1, 2),
     "momentum": slow(optax.sgd(0.01, 0.9), lambda state: 10, 38),
     "wrapped": slow(
@@ -100,13 +107,76 @@ def test_the_documented_values(tx, scale, limit):
     following = tx.update(jax.grad(bowl)(w), state, w)[1]
     found = stability(tx, w, state)
     assert found.threshold == pytest.approx(limit / 0.01, rel=1e-3)
-    expected = np.max(scale(following) * CURVATURES)
+    expected = float(np.max(scale(following) * CURVATURES))
     assert found.preconditioned_sharpness == pytest.approx(expected, rel=2e-3)
 
 
 def test_adadelta_near_a_minimum_is_gradient_descent():
     tx, w = optax_ada.adadelta(0.4, weight_decay=1.0), jnp.full(3, 1e-7)
     np.testing.assert_allclose(stability(tx, w, tx.init(w)), [3, 4, 5, 0.8], rtol=1e-4)
+
+
+@pytest.mark.parametrize("adadelta", [optax_ada.adadelta, slow(optax.adadelta)])
+def test_adadelta_on_its_2_cycle_has_a_ratio_of_1(adadelta):
+    def loss(w):
+        return 5 * w**2
+
+    tx = adadelta(1.0, rho=0.5)
+    w, state = trained(tx, jnp.float32(1), 20_000, loss)
+    assert w + tx.update(10 * w, state, w)[0] == pytest.approx(-float(w), rel=1e-3)
+    np.testing.assert_allclose(stability(tx, w, state, loss), [10, 2, 2, 1], rtol=1e-3)
+
+
+def test_a_first_step_is_scaled_by_its_own_gradient():
+    tx, w = optax.adam(0.01, b1=0.0, b2=0.5), jnp.full(3, 0.25)
+    assert stability(tx, w, tx.init(w)).ratio == pytest.approx(0.01 / 0.25 / 2, rel=1e-4)
+
+
+def test_a_state_of_an_unknown_type_has_a_ratio_and_no_threshold():
+    class Renamed(NamedTuple):
+        count: jax.Array
+        mu: jax.Array
+        second: jax.Array
+
+    def update(grads, state, params=None):
+        updates, new = adam.update(grads, (optax.ScaleByAdamState(*state), optax.EmptyState()))
+        return updates, Renamed(*new[0])
+
+    adam = optax.adam(0.01)
+    tx = optax.GradientTransformation(lambda w: Renamed(*adam.init(w)[0]), update)
+    w, state = trained(tx, jnp.ones(3), 20)
+    root = np.sqrt(update(jax.grad(bowl)(w), state)[1].second / (1 - 0.999**21))
+    ratio = np.max(CURVATURES / root) / (1 - 0.9**21) / 3800
+    np.testing.assert_allclose(stability(tx, w, state), [3, np.nan, np.nan, ratio], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_scaled_loss_with_a_rate_to_match():
+    @jax.jit
+    def measure(scale):
+        tx, w = optax.sgd(0.1 / scale), jnp.ones(3)
+        return dynamics.stability(lambda w: scale * bowl(w), w, tx, tx.init(w))
+
+    for scale in (1e-25, 1e20):
+        np.testing.assert_allclose(measure(scale), [3 * scale, 3 * scale, 20 * scale, 0.15], 1e-4)
+
+
+@pytest.mark.slow
+def test_minibatches_have_no_edge():
+    rows = np.random.RandomState(0).randn(16, 3)
+    system = dynamics.with_sharpness(
+        sweeps.training(
+            lambda w, x: jnp.mean((x @ w) ** 2), np.ones(3), optax.sgd, data=rows, batch_size=4
+        )
+    )
+    runs = quiet_sweep(system, {"batch_size": [4, 16], "learning_rate": [0.1]}, steps=2)
+    top = np.linalg.eigvalsh(rows.T @ rows / 8)[-1]
+    np.testing.assert_allclose(runs["preconditioned_sharpness"], top, rtol=1e-4)
+    np.testing.assert_allclose(runs["stability_threshold"][:, 0, 0], [np.nan, 20], rtol=1e-4)
+    np.testing.assert_allclose(runs["stability_ratio"][:, 0, 0], [np.nan, top / 20], rtol=1e-4)
+    assert "only for the full batch" in runs.attrs["system"] and (runs["diverged_at"] < 0).all()
+    ax = plot.sharpness(runs.sel(batch_size=4), ax=Figure().subplots())
+    assert ax.get_legend().get_texts()[-1].get_text() == "no threshold with minibatches"
 
 
 @pytest.mark.slow
@@ -150,7 +220,8 @@ def test_amsgrad_on_a_network():
     following = sweeps.final_state(system, {"learning_rate": 0.01}, steps=21)
     scale = ravel_pytree(optax.tree.get(following.opt_state, "nu_max"))[0] ** -0.5
     flat, unravel = ravel_pytree(state.params)
-    hessian = np.asarray(jax.hessian(lambda x: loss(unravel(x), data))(flat), float)
+    with jax.default_matmul_precision("float32"):
+        hessian = np.asarray(jax.hessian(lambda x: loss(unravel(x), data))(flat), float)
     tops = [np.linalg.eigvals(matrix).real.max() for matrix in (hessian, scale[:, None] * hessian)]
     np.testing.assert_allclose([run["sharpness"], run["preconditioned_sharpness"]], tops, rtol=1e-3)
     assert run["stability_threshold"] == pytest.approx(38 / 0.01, rel=1e-3)

@@ -9,8 +9,7 @@ import optax
 
 from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
-from optax_ada.dynamics._vectors import inner_product
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps import matmul_precision, whole_number
 
 # The basis has this many vectors more than twice `count`.
 _SPARE = 10
@@ -73,8 +72,9 @@ def eigenpairs(
     size = sum(leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in weights)
     count = whole_number("count", count, 1, size)
     roots = hessian.preconditioner_roots(preconditioner, params)
-    operator = hessian.scaled(hessian.hessian(loss_fn, params), roots)
-    values, symmetric = _largest_pairs(operator, weights, size, count)
+    with jax.default_matmul_precision(matmul_precision()):
+        operator = hessian.scaled(hessian.hessian(loss_fn, params), roots)
+        values, symmetric = _largest_pairs(operator, weights, size, count)
     vectors = jax.tree.map(jnp.multiply, roots, symmetric)
     return values, jax.tree.unflatten(structure, jax.vmap(_unit)(vectors))
 
@@ -188,9 +188,8 @@ def _combined(factors: jax.Array, stack: Vector) -> Vector:
 
 
 def _length(vector: Vector) -> jax.Array:
-    return jnp.sqrt(inner_product(vector, vector, hessian.real_type(vector)))
+    return hessian.normalized(vector)[1]
 
 
 def _unit(vector: Vector) -> Vector:
-    length = _length(vector)
-    return [(leaf / jnp.where(length > 0, length, 1)).astype(leaf.dtype) for leaf in vector]
+    return hessian.normalized(vector)[0]

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from optax_ada import _jaxpr
+from optax_ada.dynamics._vectors import inner_product
 
 Vector: TypeAlias = list[jax.Array]
 """One array for each leaf of the weights."""
@@ -53,6 +54,21 @@ def real_type(vector: Vector) -> np.dtype:
     return jnp.finfo(jnp.result_type(jnp.float32, *vector)).dtype
 
 
+def peak(vector: Vector) -> jax.Array:
+    """The size of the largest entry, or 1 if all are 0."""
+    largest = jnp.stack([jnp.max(abs(leaf), initial=0) for leaf in vector]).max()
+    return jnp.where(largest > 0, largest, 1)
+
+
+def normalized(vector: Vector) -> tuple[Vector, jax.Array]:
+    """The direction, and the length. Scaling first keeps the squares from leaving the range."""
+    scale = peak(vector)
+    shrunk = [leaf / scale for leaf in vector]
+    length = jnp.sqrt(inner_product(shrunk, shrunk, real_type(vector)))
+    divisor = jnp.where(length > 0, length * scale, 1)
+    return [(leaf / divisor).astype(leaf.dtype) for leaf in vector], length * scale
+
+
 def preconditioner_roots(preconditioner: optax.Params | None, params: optax.Params) -> Vector:
     """The square root of the factor for each leaf of `params`."""
     try:
@@ -72,15 +88,12 @@ def hessian(loss_fn: Loss, params: optax.Params) -> Operator:
     derivative = _derivative(gradient, weights)
 
     def product(vector: Vector) -> Vector:
-        peak = jnp.ones((), real_type(vector))
-        if any(leaf.dtype == jnp.float16 for leaf in weights):
-            # Scale the largest entry to 1, so that the vector does not underflow.
-            largest = jnp.stack([jnp.max(abs(leaf), initial=0) for leaf in vector]).max()
-            peak = jnp.where(largest > 0, largest, peak)
+        # With its largest entry at 1, the vector does not underflow in float16.
+        scale = peak(vector) if any(leaf.dtype == jnp.float16 for leaf in weights) else 1
         image = derivative(
-            [(v / peak).astype(w.dtype) for v, w in zip(vector, weights, strict=True)]
+            [(v / scale).astype(w.dtype) for v, w in zip(vector, weights, strict=True)]
         )
-        return [(peak * i.conj()).astype(v.dtype) for i, v in zip(image, vector, strict=True)]
+        return [(scale * i.conj()).astype(v.dtype) for i, v in zip(image, vector, strict=True)]
 
     return product
 

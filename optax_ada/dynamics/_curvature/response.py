@@ -12,7 +12,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ada._optimizers import CompensatedState, ScaleByAmsgradState, unpacked
+from optax_ada import _jaxpr
+from optax_ada._optimizers import (
+    CompensatedState,
+    ScaleByAdaDeltaState,
+    ScaleByAmsgradState,
+    unpacked,
+)
 from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Vector
 from optax_ada.dynamics._vectors import finite_or_zero, floats_of
@@ -21,8 +27,25 @@ _Step: TypeAlias = Callable[[Vector, Vector, optax.OptState], tuple[Vector, opta
 """Takes gradients, weights and a state. Returns updates and a state."""
 
 # These change their rule from step to step, or with the size of the weights.
-_UNMODELLED = optax.MultiStepsState, optax.LookaheadState, optax.FactoredState
-_SECOND_MOMENTS = frozenset({"nu", "nu_max", "sum_of_squares"})
+_UNMODELLED = (
+    optax.FactoredState,
+    optax.LookaheadState,
+    optax.MultiStepsState,
+    optax.ScaleByLBFGSState,
+    optax.contrib.ScheduleFreeState,
+)
+# An update shows only the product of the rate and the moments' scale. For these states we know
+# how to take the scale out, and so can tell the rate.
+_AVERAGES = (
+    optax.EmaState,
+    optax.ScaleByAdamState,
+    optax.ScaleByAmsgradState,
+    optax.ScaleByRmsState,
+    optax.ScaleByRssState,
+)
+_ADADELTAS = optax.ScaleByAdaDeltaState, ScaleByAdaDeltaState
+_KNOWN = *_AVERAGES, *_ADADELTAS, ScaleByAmsgradState, optax.TraceState
+_ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 # A second moment beside which any epsilon vanishes.
 _LARGE = 2.0**40
 # Gradients and weights times this are too small to change a second moment or to be clipped.
@@ -38,7 +61,7 @@ class Response(NamedTuple):
         steady: For a gradient that stays the same.
         alternating: For a gradient that changes its sign at each step.
         decay: For a displacement of the weight that changes its sign at each step.
-        rate: The optimizer's learning rate.
+        rate: The optimizer's learning rate, or NaN if its state is of an unknown type.
         valid: Whether these describe the optimizer.
     """
 
@@ -77,17 +100,19 @@ def measure(
         return jax.tree.leaves(updates), _in_full_precision(state)
 
     zeros, ones = optax.tree.zeros_like(weights), optax.tree.ones_like(weights)
+    held = _with_roots_held(step, gradient, weights, state)
     state = _with_gradient_counted(step, gradient, weights, state)
-    to_gradient = _impulse_response(step, state, ones, zeros)
-    to_weights = _impulse_response(step, state, zeros, ones)
+    to_gradient = _impulse_response(held, state, ones, zeros)
+    to_weights = _impulse_response(held, state, zeros, ones)
     steady, alternating = _total(to_gradient, 1), _total(to_gradient, -1)
 
     # Each weight must respond to its own gradient alone, however large the weights are.
     mixed = hessian.scattered_like(weights)
     nearby = optax.tree.scale(_SMALL, (gradient, weights))
     _, moved = jax.jvp(lambda g: step(g, nearby[1], state)[0], (nearby[0],), (mixed,))
+    _, alone = jax.jvp(lambda g: step(g, zeros, state)[0], (zeros,), (ones,))
     separate = _agree(
-        [-r[0] * m for r, m in zip(to_gradient, mixed, strict=True)],
+        [finite_or_zero(a).real * m for a, m in zip(alone, mixed, strict=True)],
         list(map(finite_or_zero, moved)),
     )
     one_momentum = _agree(
@@ -95,9 +120,10 @@ def measure(
         [r[2] * _momentum(r) for r in to_gradient],
         scale=[r[0] for r in to_gradient],
     )
-    rate = _learning_rate(step, state, weights)
-    responds = (optax.tree.sum(alternating) > 0) & (rate > 0)
-    valid = separate & one_momentum & responds
+    fresh = _in_full_precision(unpacked(tx.init(params)))
+    is_known = _has_only_known_moments(step, state, fresh, weights)
+    rate = jnp.where(is_known, _learning_rate(step, state, weights), jnp.nan)
+    valid = separate & one_momentum & (optax.tree.sum(alternating) > 0)
     return Response(steady, alternating, _total(to_weights, -1), rate, valid)
 
 
@@ -126,18 +152,38 @@ def _in_full_precision(state: optax.OptState) -> optax.OptState:
 def _with_gradient_counted(
     step: _Step, gradient: Vector, weights: Vector, state: optax.OptState
 ) -> optax.OptState:
-    """Adds this step's gradient to the moments, and leaves step counts and schedules as they are.
-
-    The update divides by moments that include its own gradient. At step 0 they hold no other.
-    """
+    """Takes the moments from after this step, and leaves step counts and schedules as they are."""
     zeros = optax.tree.zeros_like(weights)
     old, rebuild = floats_of(state)
     real, idle = (
         floats_of(step(g, w, state)[1])[0] for g, w in ((gradient, weights), (zeros,) * 2)
     )
-    return rebuild(
-        [jnp.where(r == i, o, o + (r - i)) for o, r, i in zip(old, real, idle, strict=True)]
-    )
+    return rebuild([jnp.where(r == i, o, r) for o, r, i in zip(old, real, idle, strict=True)])
+
+
+def _with_roots_held(
+    step: _Step, gradient: Vector, weights: Vector, state: optax.OptState
+) -> _Step:
+    """`step`, with each root fixed at its value in the real update, which has these arguments.
+
+    That holds the second moments still, exactly, wherever the state keeps them. The real update
+    runs beside the given one, as the first of a pair.
+    """
+
+    def hold(equation: _jaxpr.Equation, arrays: list[jax.Array]) -> Vector | None:
+        if equation.primitive.name not in _ROOTS:
+            return None
+        (own,) = _jaxpr.bind(equation, list(map(jax.lax.stop_gradient, arrays)))
+        real = jax.lax.all_gather(own, "pair")[0]
+        # The norm of a zero gradient stays 0, so that clipping remains inactive.
+        return [jnp.where(own == 0, own, real)]
+
+    def held(*given: Vector | optax.OptState) -> tuple[Vector, optax.OptState]:
+        pair = jax.tree.map(lambda *both: jnp.stack(both), (gradient, weights, state), given)
+        results = jax.vmap(_jaxpr.rewritten(step, hold), axis_name="pair")(*pair)
+        return jax.tree.map(lambda both: both[1], results)
+
+    return held
 
 
 def _impulse_response(
@@ -193,8 +239,8 @@ def _learning_rate(step: _Step, state: optax.OptState, weights: Vector) -> jax.A
 
     def gains(level: jax.Array) -> jax.Array:
         preset = _with_moments_at(state, level)
-        # Adam's second moment decays before it is used, so start it that much higher.
-        preset = jax.tree.map(_undo_decay, preset, step(zeros, zeros, preset)[1], is_leaf=_adapts)
+        decayed = step(zeros, zeros, preset)[1]
+        preset = jax.tree.map(_undo_decay, preset, decayed, is_leaf=_is_known)
         responses = _impulse_response(step, preset, ones, zeros)
         steady = _total(responses, 1)
         if heavy_ball:  # It sums the gradients, where Adam averages them.
@@ -207,35 +253,53 @@ def _learning_rate(step: _Step, state: optax.OptState, weights: Vector) -> jax.A
     return finite_or_zero(gain * _LARGE ** (roots / 2)).max()
 
 
-def _adapts(node: object) -> bool:
-    return bool((_SECOND_MOMENTS | {"e_g"}) & set(getattr(node, "_fields", ())))
+def _is_known(node: object) -> bool:
+    return isinstance(node, _KNOWN)
+
+
+def _has_only_known_moments(
+    step: _Step, state: optax.OptState, fresh: optax.OptState, weights: Vector
+) -> jax.Array:
+    """Whether the update reads no record of past gradients from a state of an unknown type."""
+    zeros, ones = optax.tree.zeros_like(weights), optax.tree.ones_like(weights)
+
+    def spoiled(old: optax.OptState, real: optax.OptState, idle: optax.OptState) -> optax.OptState:
+        if _is_known(old) or not floats_of(old)[0]:
+            return old
+        return jnp.where((real == idle) | jnp.isnan(idle), old, jnp.nan)
+
+    # Whatever a gradient changes in such a state becomes NaN, which spreads to all that read it.
+    real, idle = (step(gradient, weights, fresh)[1] for gradient in (ones, zeros))
+    state = jax.tree.map(spoiled, state, real, idle, is_leaf=_is_known)
+    return ~jnp.isnan(optax.tree.sum(step(ones, weights, state)[0]))
 
 
 def _with_moments_at(state: optax.OptState, level: jax.Array) -> optax.OptState:
     """Sets second moments to `level`, AdaDelta's ratio to 1, and bias corrections to 1."""
-    ended = {"mean_log_b1": -1e4, "mean_log_b2": -1e4}
-    values = {**dict.fromkeys(_SECOND_MOMENTS, level), "e_g": 0, "e_x": 0, **ended}
+
+    def filled(node: optax.OptState, value: jax.Array | float) -> optax.OptState:
+        floats, rebuild = floats_of(node)
+        return rebuild(optax.tree.full_like(floats, value))
 
     def preset(node: optax.OptState) -> optax.OptState:
-        if not _adapts(node):
-            return node
-        # A large count ends Optax's bias correction. Our count also drives the schedules, so we
-        # lower the mean logs instead, which have an effect from a count of 1.
+        if isinstance(node, _AVERAGES):
+            # A large count ends Optax's bias correction.
+            return filled(optax.tree.full_like(node, 2**30), level)
         if isinstance(node, ScaleByAmsgradState):
-            node = node._replace(count=jnp.maximum(node.count, 1))
-        elif "count" in node._fields and "e_g" not in node._fields:
-            node = node._replace(count=jnp.full_like(node.count, 2**30))
-        names = values.keys() & node._fields
-        return node._replace(
-            **{name: optax.tree.full_like(getattr(node, name), values[name]) for name in names}
-        )
+            # Our count also drives the schedules, so we lower the mean logs instead. They have an
+            # effect from a count of 1.
+            ended = jnp.full_like(node.mean_log_b1, -1e4)
+            count = jnp.maximum(node.count, 1)
+            return filled(node, level)._replace(count=count, mean_log_b1=ended, mean_log_b2=ended)
+        return filled(node, 0) if isinstance(node, _ADADELTAS) else node
 
-    return jax.tree.map(preset, state, is_leaf=_adapts)
+    return jax.tree.map(preset, state, is_leaf=_is_known)
 
 
 def _undo_decay(before: optax.OptState, after: optax.OptState) -> optax.OptState:
-    if not (_adapts(before) and "nu" in before._fields):
+    """An average decays before it is used, so this starts it that much higher."""
+    if not isinstance(before, _AVERAGES):
         return before
-    return before._replace(
-        nu=jax.tree.map(lambda b, a: b * finite_or_zero(b / a), before.nu, after.nu)
-    )
+    floats, rebuild = floats_of(before)
+    pairs = zip(floats, floats_of(after)[0], strict=True)
+    return rebuild([b * finite_or_zero(b / a) for b, a in pairs])

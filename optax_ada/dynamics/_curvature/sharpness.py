@@ -8,7 +8,7 @@ from jax.scipy.linalg import eigh_tridiagonal
 from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
 from optax_ada.dynamics._vectors import inner_product
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps import matmul_precision, whole_number
 
 # The previous direction, the current one, and the length that the current one had.
 _Lanczos = tuple[Vector, Vector, jax.Array]
@@ -40,8 +40,9 @@ def sharpness(
     """
     params = hessian.as_weights(params)
     roots = hessian.preconditioner_roots(preconditioner, params)
-    operator = hessian.scaled(hessian.hessian(loss_fn, params), roots)
-    return top_eigenvalue(operator, jax.tree.leaves(params), iterations)
+    with jax.default_matmul_precision(matmul_precision()):
+        operator = hessian.scaled(hessian.hessian(loss_fn, params), roots)
+        return top_eigenvalue(operator, jax.tree.leaves(params), iterations)
 
 
 def top_eigenvalue(operator: Operator, weights: Vector, iterations: int) -> jax.Array:
@@ -51,22 +52,20 @@ def top_eigenvalue(operator: Operator, weights: Vector, iterations: int) -> jax.
     def minus(vector: Vector, factor: jax.Array, other: Vector) -> Vector:
         return [(v - factor * o).astype(v.dtype) for v, o in zip(vector, other, strict=True)]
 
-    def unit(vector: Vector) -> tuple[Vector, jax.Array]:
-        length = jnp.sqrt(inner_product(vector, vector, real))
-        divisor = jnp.where(length > 0, length, 1)
-        return [(leaf / divisor).astype(leaf.dtype) for leaf in vector], length
-
     def iterate(carry: _Lanczos, _: None) -> tuple[_Lanczos, tuple[jax.Array, jax.Array]]:
         previous, vector, beta = carry
         image = operator(vector)
         alpha = inner_product(image, vector, real)
-        following, next_beta = unit(minus(minus(image, alpha, vector), beta, previous))
+        rest = minus(minus(image, alpha, vector), beta, previous)
+        following, next_beta = hessian.normalized(rest)
         return (vector, following, next_beta), (alpha, beta)
 
-    start, _ = unit(hessian.scattered_like(weights))
+    start, _ = hessian.normalized(hessian.scattered_like(weights))
     count = min(whole_number("iterations", iterations, 1), 2 * optax.tree.size(weights))
     _, (alphas, betas) = jax.lax.scan(iterate, (start, start, jnp.zeros((), real)), length=count)
     # A small problem runs out of directions. The zeros that follow are not eigenvalues.
     alphas = jnp.where(betas == 0, alphas[0], alphas)
-    top = count - 1, count - 1
-    return eigh_tridiagonal(alphas, betas[1:], eigvals_only=True, select="i", select_range=top)[0]
+    # The solver squares the entries, so it gets them at a size of 1.
+    scale, top = hessian.peak([alphas, betas]), (count - 1, count - 1)
+    entries = alphas / scale, betas[1:] / scale
+    return scale * eigh_tridiagonal(*entries, eigvals_only=True, select="i", select_range=top)[0]

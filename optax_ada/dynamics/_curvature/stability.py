@@ -12,7 +12,9 @@ from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Vector
 from optax_ada.dynamics._curvature.response import measure
 from optax_ada.dynamics._curvature.sharpness import top_eigenvalue
-from optax_ada.sweeps import System, TrainingState, whole_number
+from optax_ada.sweeps import System, TrainingState, matmul_precision, whole_number
+
+_NO_EDGE = "; no stability threshold or ratio, since they hold only for the full batch"
 
 
 class Stability(NamedTuple):
@@ -53,9 +55,14 @@ def stability(
     learning rate limits the sharpness that training can reach. A low ratio does not mean that
     training is healthy: a network that has collapsed has a flat loss, and a ratio near 0.
 
-    The scale, momentum, weight decay and rate are measured from `tx` itself. That is right for any
-    optimizer that scales each weight on its own and has at most one momentum. For others, such as
-    LAMB, Muon and L-BFGS, and at a rate of 0, every field but `sharpness` is NaN.
+    The edge is that of full-batch training. With minibatches a run can blow up at a ratio far
+    below 1, whether `loss_fn` is the loss on one batch or on all the data.
+
+    The ratio is measured from `tx` itself. That is right for any optimizer that scales each weight
+    on its own and has at most one momentum. For others, such as LAMB, Muon and L-BFGS, and at a
+    rate of 0, every field but `sharpness` is NaN. Splitting the ratio into a threshold and a
+    preconditioned sharpness needs the rate. So those two are NaN unless the moments are in the
+    states of this package, or of Optax's SGD, Adam, AMSGrad, RMSProp, AdaGrad or AdaDelta.
 
     Args:
         loss_fn: A scalar function of `params`.
@@ -72,7 +79,17 @@ def stability(
         >>> print(f"{found.sharpness:.1f} / {found.threshold:.1f} = {found.ratio:.1f}")
         6.0 / 5.0 = 1.2
     """
-    params = hessian.as_weights(params)
+    with jax.default_matmul_precision(matmul_precision()):
+        return _stability(loss_fn, hessian.as_weights(params), tx, opt_state, iterations)
+
+
+def _stability(
+    loss_fn: Loss,
+    params: optax.Params,
+    tx: optax.GradientTransformation,
+    opt_state: optax.OptState,
+    iterations: int,
+) -> Stability:
     weights = jax.tree.leaves(params)
     response = measure(loss_fn, params, tx, opt_state)
     operator = hessian.hessian(loss_fn, params)
@@ -99,7 +116,9 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
     """Adds the fields of `stability`, for the loss on all the data, to a `sweeps.training` system.
 
     They are observed as `sharpness`, `preconditioned_sharpness`, `stability_threshold` and
-    `stability_ratio`. Each record costs many steps, so sweep with `every`.
+    `stability_ratio`. Each record costs many steps, so sweep with `every`. A run in minibatches
+    has NaN for the last two: they describe full-batch training, and such a run can blow up far
+    below that edge.
 
     Example:
         >>> import optax
@@ -121,6 +140,9 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
 
         tx = optimizer(**point)
         found = stability(loss, state.params, tx, state.opt_state, iterations=iterations)
+        if training.draws_batches(point):
+            unknown = jnp.full_like(found.ratio, jnp.nan)
+            found = found._replace(threshold=unknown, ratio=unknown)
         added = {
             "sharpness": found.sharpness,
             "preconditioned_sharpness": found.preconditioned_sharpness,
@@ -134,4 +156,5 @@ def with_sharpness(system: System, *, iterations: int = 24) -> System:
             )
         return {**own, **added}
 
-    return dataclasses.replace(system, observe=observe)
+    note = _NO_EDGE if training.draws_batches({}) else ""
+    return dataclasses.replace(system, observe=observe, description=system.description + note)
