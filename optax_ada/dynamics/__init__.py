@@ -1,5 +1,6 @@
 """Measures what runs do: periods, spectra, exponents, regimes, sharpness and the rate to use."""
 
+from optax_ada.dynamics._attractors import attractors
 from optax_ada.dynamics._curvature.eigenpairs import eigenpairs
 from optax_ada.dynamics._curvature.sharpness import sharpness
 from optax_ada.dynamics._curvature.stability import Stability, stability, with_sharpness
@@ -18,6 +19,7 @@ __all__ = [
     "Regime",
     "Stability",
     "Suggestion",
+    "attractors",
     "blocks",
     "boundaries",
     "diagnose",

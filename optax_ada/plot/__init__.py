@@ -1,5 +1,6 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the Axes."""
 
+from optax_ada.plot._basins import basins
 from optax_ada.plot._bifurcation import bifurcation
 from optax_ada.plot._curves import loss, lyapunov
 from optax_ada.plot._explore import explore
@@ -9,6 +10,7 @@ from optax_ada.plot._spectra import spectrogram, spectrum
 from optax_ada.plot._tuning import tuning
 
 __all__ = [
+    "basins",
     "bifurcation",
     "explore",
     "loss",

@@ -24,10 +24,15 @@ _REGIME_COLOURS = {
     "diverged": "#000000",
     "undetermined": "#BBBBBB",
 }
+_RANKED = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00"]
+BASIN_COLOURS = {f"basin {rank}": colour for rank, colour in enumerate(_RANKED)}
+BASIN_COLOURS |= {"smaller basins": "#F0E442", "no attractor": "#DDDDDD"}
 
 
-def regime_map(report: xr.Dataset, variable: str = "regime", *, ax: Axes | None = None) -> Axes:
-    """The regimes of a report over two axes, the first across. Or a number, such as `fit`.
+def regime_map(report: xr.Dataset, variable: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """The regimes of `diagnose`, or the basins of `attractors`, over two axes, the first across.
+
+    `variable` picks a number to draw instead, such as `fit`.
 
     Example:
         >>> from optax_ada import dynamics, plot, sweeps
@@ -37,6 +42,7 @@ def regime_map(report: xr.Dataset, variable: str = "regime", *, ax: Axes | None 
         >>> plot.regime_map(report).get_ylabel()
         'b'
     """
+    variable = variable or ("attractor" if "attractor" in report else "regime")
     values = pick(report, variable)
     values = values.squeeze() if values.ndim > 2 else values
     if values.ndim != 2:
@@ -48,13 +54,20 @@ def regime_map(report: xr.Dataset, variable: str = "regime", *, ax: Axes | None 
     ax = labelled_axes(ax, across, None, up)
     edges = _lay_out(ax, ax.xaxis, values[across]), _lay_out(ax, ax.yaxis, values[up])
     if variable == "regime":
-        _draw_regimes(ax, *edges, values.values.T, ax.transData)
+        _draw_names(ax, *edges, values.values.T, _REGIME_COLOURS, ax.transData)
+    elif variable == "attractor":
+        _draw_names(ax, *edges, basin_names(values.values.T), BASIN_COLOURS, ax.transData)
     else:
         image = np.ma.masked_invalid(values.values.T.astype(float))
         norm = "log" if image.count() and value_range(image.compressed()).log else "linear"
         mesh = ax.pcolormesh(*edges, image, cmap="cividis", norm=norm, rasterized=True)
         ax.figure.colorbar(mesh, ax=ax, label=label_for(variable))
     return ax
+
+
+def basin_names(ranks: np.ndarray) -> np.ndarray:
+    """The key in `BASIN_COLOURS` for each value of `attractor`."""
+    return np.array(list(BASIN_COLOURS))[np.minimum(ranks, len(_RANKED))]
 
 
 def _lay_out(ax: Axes, axis: Axis, coordinate: xr.DataArray) -> np.ndarray:
@@ -84,21 +97,27 @@ def with_bands(ax: Axes, report: xr.Dataset | None) -> Axes:
         regime, axis = over_one_axis(pick(report, "regime"))
         limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
         edges = cell_edges(regime[axis].values), np.array([0.965, 1])
-        _draw_regimes(ax, *edges, regime.values.reshape(1, -1), ax.get_xaxis_transform())
+        names = regime.values.reshape(1, -1)
+        _draw_names(ax, *edges, names, _REGIME_COLOURS, ax.get_xaxis_transform())
         ax.set(**limits)
     return ax
 
 
-def _draw_regimes(
-    ax: Axes, x: np.ndarray, y: np.ndarray, regimes: np.ndarray, transform: Transform
+def _draw_names(
+    ax: Axes,
+    x: np.ndarray,
+    y: np.ndarray,
+    names: np.ndarray,
+    colours: dict[str, str],
+    transform: Transform,
 ) -> None:
-    if unknown := set(regimes.ravel()) - _REGIME_COLOURS.keys():
+    if unknown := set(names.ravel()) - colours.keys():
         raise ValueError(
             f"These are not regimes of dynamics.diagnose: {sorted(map(str, unknown))}."
         )
-    masks = {name: regimes == name for name in _REGIME_COLOURS}
+    masks = {name: names == name for name in colours}
     codes = np.argmax(list(masks.values()), 0)
-    palette = colors.ListedColormap(list(_REGIME_COLOURS.values()))
+    palette = colors.ListedColormap(list(colours.values()))
     ax.pcolormesh(
         x,
         y,
@@ -111,7 +130,7 @@ def _draw_regimes(
     )
     keys = [
         patches.Patch(color=colour, label=name)
-        for name, colour in _REGIME_COLOURS.items()
+        for name, colour in colours.items()
         if masks[name].any()
     ]
     ax.legend(

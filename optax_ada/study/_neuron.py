@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import xarray as xr
@@ -24,6 +25,8 @@ _STEPS, _TRANSIENT = 9000, 8000
 def neuron(optimizer: str | Callable[..., optax.GradientTransformation]) -> sweeps.System:
     """One weight, trained from 0 on `(sigmoid(w) - 1)^2 + 0.005 w^2`. Observes `weight` and `loss`.
 
+    A grid may have an axis `start`, for other first weights.
+
     Args:
         optimizer: As for `sweeps.training`. Or "amsgrad" for `b1=lambda t: 0.9 ** (t + 1)`, and
             "adadelta" for `eps=1e-3`: with these settings each doubles its way to chaos.
@@ -36,7 +39,7 @@ def neuron(optimizer: str | Callable[..., optax.GradientTransformation]) -> swee
         [1.7, 1.7, 2.8, 2.8]
     """
     make = _recipe(optimizer)[0] if isinstance(optimizer, str) else optimizer
-    system = sweeps.training(_loss, 0.0, make, observe={"weight": lambda weight: weight})
+    system = sweeps.training(_loss, _first_weight, make, observe={"weight": lambda weight: weight})
     name = optimizer if isinstance(optimizer, str) else name_of(optimizer)
     return dataclasses.replace(system, description=f"one neuron, {name}")
 
@@ -71,6 +74,10 @@ def cascade(optimizer: str, count: int = 1000, *, progress: bool = True) -> xr.D
 def _recipe(name: str) -> tuple[Callable[..., optax.GradientTransformation], float, float]:
     hyperparameters.choice("optimizer", name, _RECIPES)
     return _RECIPES[name]
+
+
+def _first_weight(key: jax.Array, start: float = 0.0) -> jax.Array:
+    return jnp.asarray(start, float)
 
 
 def _loss(weight: jax.Array) -> jax.Array:

@@ -11,6 +11,8 @@ import optax
 from jax.typing import ArrayLike
 from numpy import typing as npt
 
+from optax_ada.sweeps._routing import Taker
+
 State = TypeVar("State")
 Tree = TypeVar("Tree")
 Observables = Mapping[str, ArrayLike]
@@ -74,8 +76,13 @@ class System(Generic[State]):
     training: Training | None = None
 
 
-def iterated_map(f: Callable[..., npt.ArrayLike], x0: npt.ArrayLike) -> System[jax.Array]:
+def iterated_map(
+    f: Callable[..., npt.ArrayLike], x0: npt.ArrayLike | Callable[..., npt.ArrayLike]
+) -> System[jax.Array]:
     """The system `x <- f(x, **point)`, observed as `x`. Step 0 records `x0`.
+
+    `x0` may be a function of the grid's names, for a sweep over starts. `f` and `x0` each get the
+    names that they take.
 
     Example:
         >>> from optax_ada import sweeps
@@ -83,17 +90,28 @@ def iterated_map(f: Callable[..., npt.ArrayLike], x0: npt.ArrayLike) -> System[j
         >>> sweeps.sweep(logistic, {"r": [3.0]}, steps=3, progress=False)["x"].values
         array([[0.5   , 0.75  , 0.5625]], dtype=float32)
     """
-    start = np.array(x0)
+    fixed = None if callable(x0) else np.array(x0)
+    rule, start = Taker("f", f, 1), Taker("x0", x0 if callable(x0) else lambda: fixed, 0)
+
+    def share(taker: Taker, point: Mapping[str, object]) -> dict[str, object]:
+        return {name: point[name] for name in point if taker.takes_any or name in taker.names}
+
+    def check(**point: object) -> None:
+        if unused := [
+            name for name in point if name not in share(rule, point) | share(start, point)
+        ]:
+            raise TypeError(
+                f"The grid's name is an unexpected keyword argument {unused[0]!r} for both "
+                f"functions: f takes {rule.names or 'none'}, and x0 {start.names or 'none'}."
+            )
+
+    def init(**point: object) -> jax.Array:
+        return jnp.asarray(as_jax(start.function(**share(start, point))))
 
     def step(x: jax.Array, t: jax.Array, /, **point: object) -> tuple[jax.Array, Observables]:
-        return jnp.asarray(f(x, **point)), {"x": x}
+        return jnp.asarray(f(x, **share(rule, point))), {"x": x}
 
-    return System(
-        lambda **point: jnp.asarray(as_jax(start)),
-        step,
-        check=lambda **point: None,
-        description=f"map {name_of(f)}",
-    )
+    return System(init, step, check=check, description=f"map {name_of(f)}")
 
 
 def name_of(function: object) -> str:

@@ -1,0 +1,203 @@
+"""Which runs end in the same place?
+
+A run's *cloud* is a sample of its positions in the second half of the window. It does not depend on
+the run's phase, so two runs are on one attractor if each cloud lies on the other.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import xarray as xr
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial.distance import cdist
+
+from optax_ada.dynamics._exponents.largest import lyapunov
+from optax_ada.dynamics._motion.sketch import sketch
+from optax_ada.dynamics._vectors import flattened
+from optax_ada.sweeps import Grid, GridLike, Measured, Run, System, measure
+
+State = TypeVar("State")
+_Seen = dict[str, jax.Array]
+
+# The positions that are kept from each half of the window, and those whose neighbours are sought.
+_KEPT, _QUERIES = 256, 64
+# Two samples of one set lie no farther from each other than this many times their own spacing.
+_SAME_SET = 3
+# A run is at rest if it moves by less than this share of the tolerance.
+_AT_REST = 0.1
+# Chaos visits at least this many positions. Fewer, with a positive exponent, are a repeller.
+_LEAST_CHAOTIC = 16
+
+
+def attractors(
+    system: System,
+    grid: GridLike,
+    *,
+    over: str | Sequence[str],
+    steps: int,
+    transient: int,
+    tolerance: float = 1e-4,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Groups runs by the point, cycle or chaotic set on which their position ends.
+
+    Args:
+        over: The axis, or axes, of starts or seeds. Only runs that differ in these are compared.
+        tolerance: Positions closer than this share of their norm count as one.
+
+    The other arguments are those of `sweeps.sweep`.
+
+    Returns:
+        - `attractor`, over the grid: 0 for the largest basin among the runs along `over`, then 1,
+          and so on. It is -1 for a run that diverged, has not arrived, or is held on a point or
+          cycle that repels.
+        - `share`, over the other axes and `rank`: each basin's share of those runs, descending.
+        - `lyapunov`, `lyapunov_error` and `diverged_at`, as from `lyapunov`.
+
+    Example:
+        >>> from optax_ada import dynamics, sweeps
+        >>> wells = sweeps.iterated_map(lambda x: x + 0.2 * (x - x**3), lambda start: start)
+        >>> grid = {"start": [-1.5, 0.0, 0.5, 1.5, 9.0]}
+        >>> found = dynamics.attractors(
+        ...     wells, grid, over="start", steps=300, transient=200, progress=False
+        ... )
+        >>> found["attractor"].values.tolist(), found["share"].values.tolist()
+        ([1, -1, 0, 0, -1], [0.4, 0.2])
+    """
+    points = Grid(grid)
+    starts = [over] if isinstance(over, str) else list(dict.fromkeys(over))
+    if not starts or not set(starts) <= set(points.dims):
+        raise ValueError(f"over must name some of the grid's axes, {points.dims}; got {over!r}.")
+    if taken := sorted({"attractor", "share", "rank"} & points.coords.keys()):
+        raise ValueError(f"attractors reports {taken[0]!r} itself, so the axis needs another name.")
+    if not 0 < tolerance < 1:
+        raise ValueError(f"tolerance must be between 0 and 1; got {tolerance}.")
+    report = lyapunov(system, grid, steps=steps, transient=transient, progress=progress)
+    sampled = measure(
+        system,
+        grid,
+        _PositionProbe(),
+        (),
+        _sample,
+        purpose="attractors",
+        steps=steps,
+        transient=transient,
+        dims={"_positions": ("_half", "_sample", "_coordinate")},
+        progress=progress,
+    )
+    unstable = report["lyapunov"] > np.maximum(2 * report["lyapunov_error"], 1 / steps)
+    positions = sampled["_positions"].where(sampled["diverged_at"] < 0)
+    arrays = positions, sampled["_first_norm"], unstable
+    others: list[Hashable] = [dim for dim in points.dims if dim not in starts]
+    ordered = [array.transpose(*others, *starts, ...) for array in arrays]
+    runs = np.prod([report.sizes[dim] for dim in starts])
+    groups = (array.values.reshape(-1, runs, *array.shape[len(points.dims) :]) for array in ordered)
+    labels = np.array([_labels(*group, tolerance) for group in zip(*groups, strict=True)])
+    counts = np.array([np.bincount(row + 1, minlength=max(labels.max(), 0) + 2) for row in labels])
+    shares = (counts[:, 1:] / runs).reshape(*ordered[2].shape[: len(others)], -1)
+    attractor = xr.Variable(ordered[2].dims, labels.reshape(ordered[2].shape))
+    report = report.assign(
+        attractor=attractor.transpose(*points.dims), share=([*others, "rank"], shares)
+    )
+    return report.assign_coords(rank=np.arange(shares.shape[-1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PositionProbe:
+    """Records a sketch of each position, and carries that of the first."""
+
+    def init(self, run: Run[State], state: State) -> jax.Array:
+        return sketch(flattened(run.position(state), jax.dtypes.canonicalize_dtype(float)))
+
+    def lead(
+        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: object
+    ) -> tuple[State, _Seen, jax.Array]:
+        return *run.step(state, t), carried
+
+    def step(
+        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: object
+    ) -> tuple[State, _Seen, jax.Array, tuple[jax.Array, jax.Array]]:
+        return *run.step(state, t), carried, (carried, self.init(run, state))
+
+
+def _sample(runs: Measured[tuple[jax.Array, jax.Array]]) -> dict[str, np.ndarray]:
+    first, path = map(np.asarray, runs.evidence)
+    half = path.shape[1] // 2
+    # The steps are random, since an even stride would see only one phase of a 2-cycle.
+    kept = np.random.RandomState(0).permutation(half)[:_KEPT]
+    return {
+        "_positions": path[:, [kept, kept + half]],
+        "_first_norm": np.linalg.norm(first[:, 0].astype(float), axis=-1),
+    }
+
+
+class _Cloud(NamedTuple):
+    """Positions on an attractor. Any other sample of it lies within `reach` of them."""
+
+    positions: np.ndarray
+    reach: float
+    is_chaotic: bool
+
+    def covers(self, other: "_Cloud") -> bool:
+        return _distance(other.positions, self.positions) <= self.reach
+
+
+def _cloud(halves: np.ndarray, origin: float, unstable: bool, tolerance: float) -> _Cloud | None:
+    """The run's cloud, if it is on an attractor. Positions within `origin` of 0 are taken as 0."""
+    if not np.isfinite(halves).all():
+        return None
+    norms = np.linalg.norm(halves, axis=-1, keepdims=True)
+    earlier, later = halves * (norms.max() > origin)
+    distinct = later[np.sort(np.unique(later, axis=0, return_index=True)[1])]
+    if unstable and len(distinct) < _LEAST_CHAOTIC:
+        return None
+    # Rounding can close a chaotic orbit into a long cycle, whose repeats would give a spacing of 0.
+    spacing = _distance(*[distinct if unstable else later] * 2, neighbour=1)
+    moved, size = _distance(later, earlier), float(np.median(norms[1]))
+    if moved > _SAME_SET * spacing + _AT_REST * tolerance * size:
+        return None
+    return _Cloud(later, _SAME_SET * max(spacing, moved) + tolerance * size, unstable)
+
+
+def _distance(queries: np.ndarray, positions: np.ndarray, neighbour: int = 0) -> float:
+    """The median distance from `queries` to the nearest of `positions`, or to a later neighbour."""
+    distances = cdist(queries[:_QUERIES], positions)
+    return float(np.median(np.partition(distances, neighbour)[:, neighbour]))
+
+
+def _labels(
+    halves: np.ndarray, first_norms: np.ndarray, unstable: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """Each run's attractor, by the size of its basin, or -1."""
+    # An attractor at 0 has no size of its own, so it borrows that of the starts.
+    origin = tolerance * np.median(np.nan_to_num(first_norms))
+    found = (
+        _cloud(run.astype(float), origin, flag, tolerance)
+        for run, flag in zip(halves, unstable, strict=True)
+    )
+    clouds = {run: cloud for run, cloud in enumerate(found) if cloud is not None}
+    labels = np.full(len(halves), -1, np.int32)
+    basins = sorted(_linked(clouds).subsets(), key=lambda runs: (-len(runs), min(runs)))
+    for rank, runs in enumerate(basins):
+        labels[list(runs)] = rank
+    return labels
+
+
+def _linked(clouds: dict[int, _Cloud]) -> DisjointSet:
+    """Single-linkage clusters. Each run that is in none yet is compared with all runs near it."""
+    runs, clusters = np.array(list(clouds)), DisjointSet(clouds)
+    lows = np.array([cloud.positions.min(0) - cloud.reach for cloud in clouds.values()])
+    highs = np.array([cloud.positions.max(0) + cloud.reach for cloud in clouds.values()])
+    for row, (run, own) in enumerate(clouds.items()):
+        if clusters.subset_size(run) > 1:
+            continue
+        for near in runs[((lows <= highs[row]) & (highs >= lows[row])).all(1)].tolist():
+            dense, sparse = sorted((own, clouds[near]), key=lambda cloud: cloud.reach)
+            # A chaotic orbit that rounding has closed into a cycle may cover only part of its set.
+            both_chaotic = dense.is_chaotic and sparse.is_chaotic
+            if dense.covers(sparse) and (both_chaotic or sparse.covers(dense)):
+                clusters.merge(run, near)
+    return clusters
