@@ -5,6 +5,7 @@ the run's phase, so two runs are on one attractor if each cloud lies on the othe
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -95,7 +96,7 @@ def attractors(
     ordered = [array.transpose(*others, *starts, ...) for array in arrays]
     runs = np.prod([report.sizes[dim] for dim in starts])
     groups = (array.values.reshape(-1, runs, *array.shape[len(points.dims) :]) for array in ordered)
-    labels = np.array([_labels(*group, tolerance) for group in zip(*groups, strict=True)])
+    labels = np.array(list(map(functools.partial(_labels, tolerance=tolerance), *groups)))
     counts = np.array([np.bincount(row + 1, minlength=max(labels.max(), 0) + 2) for row in labels])
     shares = (counts[:, 1:] / runs).reshape(*ordered[2].shape[: len(others)], -1)
     attractor = xr.Variable(ordered[2].dims, labels.reshape(ordered[2].shape))
@@ -155,7 +156,8 @@ def _cloud(halves: np.ndarray, origin: float, unstable: bool, tolerance: float) 
     if unstable and len(distinct) < _LEAST_CHAOTIC:
         return None
     # Rounding can close a chaotic orbit into a long cycle, whose repeats would give a spacing of 0.
-    spacing = _distance(*[distinct if unstable else later] * 2, neighbour=1)
+    spaced = distinct if unstable else later
+    spacing = _distance(spaced, spaced, neighbour=1)
     moved, size = _distance(later, earlier), float(np.median(norms[1]))
     if moved > _SAME_SET * spacing + _AT_REST * tolerance * size:
         return None
