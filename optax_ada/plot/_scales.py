@@ -55,7 +55,8 @@ def make_room(ax: Axes, values: np.ndarray) -> None:
     """Before drawing `values`, fits the y axis to them and to whatever it shows already."""
     earlier = ax.dataLim.intervaly
     if np.isfinite(earlier).all():
-        values = np.append(values, np.clip(earlier, *sorted(ax.get_ylim())))
+        low, high = sorted(ax.get_ylim())
+        values = np.append(values, np.clip(earlier, low, high))
     if (finite := values[np.isfinite(values)]).size:
         set_y_range(ax, value_range(np.array([finite.min(), finite.max()])))
 
