@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from optax_ada._optimizers.storage import (
 )
 
 _LEAST_RHO = 1e-14
-_EPS_RANGE = hyperparameters.Range(
+_EPS_RANGE = hyperparameters.Allowed(
     "finite and > 0 (it sets the first step's size: at 0 no weight ever moves)",
     lambda value: 0 < value < math.inf,
 )
@@ -70,6 +70,9 @@ class PackedAdaDeltaState(NamedTuple):
         return ScaleByAdaDeltaState(e_g, e_x, self.count)
 
 
+_State: TypeAlias = ScaleByAdaDeltaState | PackedAdaDeltaState
+
+
 def scale_by_adadelta(
     rho: ScalarOrSchedule = 0.95, eps: Scalar = 1e-6, *, state_dtype: StateDType = None
 ) -> optax.GradientTransformationExtraArgs:
@@ -94,6 +97,7 @@ def adadelta(
     decoupled_weight_decay: bool = False,
     weight_decay_mask: Mask = None,
     state_dtype: StateDType = None,
+    last: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaDelta: scales each gradient by the ratio of recent step sizes to recent gradient sizes.
 
@@ -114,6 +118,8 @@ def adadelta(
             function of the parameters that returns one.
         state_dtype: `"packed"` keeps all moments in 4 bytes a weight, and `jnp.bfloat16` each in
             2. By default they have the weight's type, and at least float32.
+        last: Declares that nothing changes this optimizer's updates, so that it can keep the small
+            ones for 16-bit weights. Such weights need this, or `compensated` around the chain.
 
     Example:
         >>> import optax_ada
@@ -131,10 +137,11 @@ def adadelta(
         weight_decay,
         decoupled_weight_decay,
         weight_decay_mask,
+        last,
     )
 
 
-class _Settings(NamedTuple):
+class _AdaDeltaSettings(NamedTuple):
     e_g_decay: Decay
     e_x_decay: Decay
     rho: Checked
@@ -146,7 +153,7 @@ class _Settings(NamedTuple):
 class _AdaDelta:
     state_dtype: CheckedStateDType
 
-    def init(self, params: optax.Params) -> ScaleByAdaDeltaState | PackedAdaDeltaState:
+    def init(self, params: optax.Params) -> _State:
         count = jnp.zeros((), jnp.int32)
         if isinstance(self.state_dtype, str):
             return PackedAdaDeltaState(zero_words(params), count)
@@ -159,14 +166,14 @@ class _AdaDelta:
         return OneArrayEach(("e_g", "e_x")) if isinstance(state, ScaleByAdaDeltaState) else None
 
     def advance(
-        self, state: optax.OptState, settings: _Settings
-    ) -> tuple[optax.OptState, _Settings, Checked]:
+        self, state: _State, settings: _AdaDeltaSettings
+    ) -> tuple[_State, _AdaDeltaSettings, Checked]:
         # The direction divides by rho * eps, which must not underflow.
         eps = jnp.maximum(settings.eps, 2 * jnp.finfo(settings.eps).tiny / settings.rho)
         return state, settings._replace(eps=eps, rho_eps=settings.rho * eps), 1.0
 
     def accumulate(
-        self, grad: jax.Array, moments: Arrays, settings: _Settings, count: jax.Array
+        self, grad: jax.Array, moments: Arrays, settings: _AdaDeltaSettings, count: jax.Array
     ) -> Arrays:
         e_g, e_x = moments
         squared = squared_modulus(clip_to_squarable(grad, e_g.dtype))
@@ -179,7 +186,7 @@ class _AdaDelta:
         new_e_x = settings.e_x_decay.average(e_x, squared_step)
         return e_g, store(new_e_x, e_x.dtype, fresh_noise, count, 1)
 
-    def direction(self, grad: jax.Array, moments: Arrays, settings: _Settings) -> jax.Array:
+    def direction(self, grad: jax.Array, moments: Arrays, settings: _AdaDeltaSettings) -> jax.Array:
         # The published direction, solved for in terms of the new moments. Reading the old e_x, or
         # sharing u with `accumulate`, makes XLA's CPU back end allocate full-size temporaries.
         e_g, e_x = moments
@@ -194,15 +201,17 @@ class _AdaDelta:
 
 def _rule_and_settings(
     rho: ScalarOrSchedule, eps: Scalar, state_dtype: StateDType
-) -> tuple[transformation.Rule[_Settings], Callable[[jax.Array], _Settings]]:
+) -> tuple[
+    transformation.Rule[_State, _AdaDeltaSettings], Callable[[jax.Array], _AdaDeltaSettings]
+]:
     dtype = hyperparameters.state_dtype(state_dtype)
     rho_at = hyperparameters.schedule("rho", rho, hyperparameters.decay_range(dtype, 0.9999))
     checked_eps = hyperparameters.scalar("eps", eps, _EPS_RANGE)
 
-    def settings_at(count: jax.Array) -> _Settings:
+    def settings_at(count: jax.Array) -> _AdaDeltaSettings:
         rho = rho_at(count)
         # At rho = 0 the new e_x would forget the old one, from which the direction is recovered.
         floored = max(rho, _LEAST_RHO) if isinstance(rho, float) else jnp.maximum(rho, _LEAST_RHO)
-        return _Settings(Decay.of(rho), Decay.of(floored), floored, checked_eps)
+        return _AdaDeltaSettings(Decay.of(rho), Decay.of(floored), floored, checked_eps)
 
     return _AdaDelta(dtype), settings_at

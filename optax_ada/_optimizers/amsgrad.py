@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Literal, NamedTuple, Self, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +93,9 @@ class PackedAmsgradState(NamedTuple):
         return ScaleByAmsgradState(self.count, mu, nu, nu_max, self.mean_log_b1, self.mean_log_b2)
 
 
+_State: TypeAlias = ScaleByAmsgradState | PackedAmsgradState
+
+
 def scale_by_amsgrad(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.999,
@@ -130,6 +133,7 @@ def amsgrad(
     decoupled_weight_decay: bool = False,
     weight_decay_mask: Mask = None,
     state_dtype: StateDType = None,
+    last: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """AMSGrad: Adam, dividing by the largest second moment so far.
 
@@ -159,6 +163,8 @@ def amsgrad(
             function of the parameters that returns one.
         state_dtype: `"packed"` keeps all moments in 4 bytes a weight, and `jnp.bfloat16` each in
             2. By default they have the weight's type, and at least float32.
+        last: Declares that nothing changes this optimizer's updates, so that it can keep the small
+            ones for 16-bit weights. Such weights need this, or `compensated` around the chain.
 
     Example:
         >>> import optax_ada
@@ -180,10 +186,11 @@ def amsgrad(
         weight_decay,
         decoupled_weight_decay,
         weight_decay_mask,
+        last,
     )
 
 
-class _Settings(NamedTuple):
+class _AmsgradSettings(NamedTuple):
     """Every convention is `u = gain * m / (sqrt(V + eps_root) + eps)`, with its own scalars."""
 
     b1: Decay
@@ -212,7 +219,7 @@ class _Amsgrad:
     max_scope: MaxScope
     state_dtype: CheckedStateDType
 
-    def init(self, params: optax.Params) -> ScaleByAmsgradState | PackedAmsgradState:
+    def init(self, params: optax.Params) -> _State:
         count, dtype = jnp.zeros((), jnp.int32), self.state_dtype
         if isinstance(dtype, str):
             scalars = (jnp.full((), value, jnp.float32) for value in (1, 0, 0))
@@ -235,8 +242,8 @@ class _Amsgrad:
         return OneArrayEach(("mu", "nu", "nu_max")) if plain else None
 
     def advance(
-        self, state: optax.OptState, settings: _Settings
-    ) -> tuple[optax.OptState, _Settings, Checked]:
+        self, state: _State, settings: _AmsgradSettings
+    ) -> tuple[_State, _AmsgradSettings, Checked]:
         mean_log_b1, c1 = _correction(state.mean_log_b1, settings.b1, state.count)
         mean_log_b2, c2 = _correction(state.mean_log_b2, settings.b2, state.count)
         state = state._replace(mean_log_b1=mean_log_b1, mean_log_b2=mean_log_b2)
@@ -258,7 +265,7 @@ class _Amsgrad:
         return state, settings, jnp.sqrt(c2) / c1
 
     def accumulate(
-        self, grad: jax.Array, moments: Arrays, settings: _Settings, count: jax.Array
+        self, grad: jax.Array, moments: Arrays, settings: _AmsgradSettings, count: jax.Array
     ) -> Arrays:
         mu, nu, nu_max = moments
         check_both_real_or_complex(grad, mu)
@@ -273,7 +280,7 @@ class _Amsgrad:
         nu_max = larger(nu_max, peak)
         return mu, nu, written_first(nu_max) if nu_max.dtype == jnp.bfloat16 else nu_max
 
-    def direction(self, grad: jax.Array, moments: Arrays, settings: _Settings) -> jax.Array:
+    def direction(self, grad: jax.Array, moments: Arrays, settings: _AmsgradSettings) -> jax.Array:
         mu, _, nu_max = moments
         info = jnp.finfo(grad.dtype)
         radicand = nu_max.astype(info.dtype)
@@ -292,7 +299,7 @@ def _rule_and_settings(
     convention: Convention,
     max_scope: MaxScope,
     state_dtype: StateDType,
-) -> tuple[transformation.Rule[_Settings], Callable[[jax.Array], _Settings]]:
+) -> tuple[transformation.Rule[_State, _AmsgradSettings], Callable[[jax.Array], _AmsgradSettings]]:
     hyperparameters.choice("convention", convention, get_args(Convention))
     hyperparameters.choice("max_scope", max_scope, get_args(MaxScope))
     dtype = hyperparameters.state_dtype(state_dtype)
@@ -302,4 +309,6 @@ def _rule_and_settings(
     added = hyperparameters.scalar("eps", eps, hyperparameters.NON_NEGATIVE)
     under_root = hyperparameters.scalar("eps_root", eps_root, hyperparameters.NON_NEGATIVE)
     epsilons = added, None if hyperparameters.is_zero(under_root) else under_root
-    return rule, lambda count: _Settings(Decay.of(b1_at(count)), Decay.of(b2_at(count)), *epsilons)
+    return rule, lambda count: _AmsgradSettings(
+        Decay.of(b1_at(count)), Decay.of(b2_at(count)), *epsilons
+    )

@@ -12,7 +12,6 @@ import optax
 from jax.typing import ArrayLike
 
 from optax_ada._optimizers.precision import is_narrow
-from optax_ada._optimizers.primitives import raise_if
 from optax_ada._optimizers.storage import CheckedStateDType, StateDType
 from optax_ada._optimizers.trees import by_path, plain_path
 
@@ -22,30 +21,30 @@ Checked: TypeAlias = float | jax.Array
 Mask: TypeAlias = chex.ArrayTree | Callable[[optax.Params], chex.ArrayTree] | None
 
 
-class Range(NamedTuple):
+class Allowed(NamedTuple):
     """The values that a hyper-parameter may take."""
 
     description: str
     contains: Callable[[float], bool]
-    # For a range that a user could not guess, traced values are checked too, as the step runs.
+    # For a range that a user could not guess, a traced value outside it becomes NaN.
     traced_limit: float | None = None
 
 
-DECAY = Range("in [0, 1)", lambda value: 0 <= value < 1)
-NON_NEGATIVE = Range("finite and >= 0", lambda value: 0 <= value < math.inf)
+DECAY = Allowed("in [0, 1)", lambda value: 0 <= value < 1)
+NON_NEGATIVE = Allowed("finite and >= 0", lambda value: 0 <= value < math.inf)
 
 
-def decay_range(state_dtype: CheckedStateDType, packed_limit: float) -> Range:
+def decay_range(state_dtype: CheckedStateDType, packed_limit: float) -> Allowed:
     """In a packed moment, rounding noise would swamp an average slower than the limit."""
     if not isinstance(state_dtype, str):
         return DECAY
     # The margin admits the limit as float32 rounds it.
     limit = packed_limit + 1e-7
     description = f'in [0, {packed_limit}] with state_dtype="packed" (float32 state has no limit)'
-    return Range(description, lambda value: 0 <= value <= limit, limit)
+    return Allowed(description, lambda value: 0 <= value <= limit, limit)
 
 
-def scalar(name: str, value: Scalar, allowed: Range) -> Checked:
+def scalar(name: str, value: Scalar, allowed: Allowed) -> Checked:
     """Returns a concrete value as a float, in range, and a traced one as it is."""
     numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     dtype = np.dtype(getattr(value, "dtype", type(value))) if numeric else None
@@ -66,15 +65,16 @@ def scalar(name: str, value: Scalar, allowed: Range) -> Checked:
         traced = value.astype(dtype if dtype in (jnp.float32, jnp.float64) else jnp.float32)
         if allowed.traced_limit is None:
             return traced
-        failed = raise_if(traced > allowed.traced_limit, f"{name} must be {allowed.description}.")
-        return jnp.where(failed, jnp.nan, traced)
+        return jnp.where((traced >= 0) & (traced <= allowed.traced_limit), traced, jnp.nan)
     number = float(np.asarray(value))
     if not allowed.contains(number):
         raise ValueError(f"{name} must be {allowed.description}; got {value}.")
     return number
 
 
-def schedule(name: str, value: ScalarOrSchedule, allowed: Range) -> Callable[[jax.Array], Checked]:
+def schedule(
+    name: str, value: ScalarOrSchedule, allowed: Allowed
+) -> Callable[[jax.Array], Checked]:
     """Returns the checked value as a function of the number of updates done."""
     if callable(value):
         return lambda count: scalar(name, value(count), allowed)

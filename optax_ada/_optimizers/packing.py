@@ -7,6 +7,7 @@ stored format: checkpoints hold them.
 import abc
 import dataclasses
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,6 @@ import numpy as np
 import optax
 
 from optax_ada._optimizers.precision import is_inexact, zeros_sharded_like
-from optax_ada._optimizers.primitives import without_derivative
 from optax_ada._optimizers.rounding import (
     EXPONENT_BITS,
     bits_of,
@@ -31,6 +31,16 @@ _NO_DERIVATIVE = (
     "float32 or bfloat16 state, or pass optax_ada.unpacked(state)."
 )
 _NO_COMPLEX = 'state_dtype="packed" cannot hold the moments of complex weights. Use bfloat16.'
+
+
+@jax.custom_jvp
+def _without_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
+    raise TypeError(_NO_DERIVATIVE)
 
 
 def zero_words(params: optax.Params) -> optax.Updates:
@@ -67,7 +77,7 @@ class _Words(abc.ABC):
     def admit(self, x: jax.Array) -> jax.Array:
         if jnp.iscomplexobj(x):
             raise TypeError(_NO_COMPLEX)
-        return without_derivative(x, _NO_DERIVATIVE)
+        return _without_derivative(x)
 
     def save(self, moments: Arrays, count: jax.Array) -> Arrays:
         return (written_first(self._pack(moments, count)),)

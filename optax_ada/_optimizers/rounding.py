@@ -1,9 +1,5 @@
-"""Rounding to fewer bits, in ways that the compiler cannot skip.
+"""Rounding to fewer bits, in ways that the compiler cannot skip."""
 
-Rounding to a floating-point type differentiates as the identity does.
-"""
-
-import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -12,8 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
-from optax_ada._optimizers.precision import is_narrow
 
 # Fractions of 2**32. Multiples of an irrational number fill [0, 1) more evenly than random draws.
 _GOLDEN_RATIO = 0x9E3779B9
@@ -39,27 +33,14 @@ def inverse_power(bits: jax.Array) -> jax.Array:
     return float_of(np.uint32(254 << 23) - bits)
 
 
-def widened_exactly(x: jax.Array) -> jax.Array:
-    """A narrow array as float32. For a plain cast, XLA may hand over a sum before its rounding."""
-    if x.dtype == jnp.bfloat16:
-        return float_of(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16)
-    return round_to_nearest(x.astype(jnp.float32), np.dtype(x.dtype))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def round_to_nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The nearest value of `dtype`, in the type of `x`. XLA may drop a cast down and up."""
-    if not is_narrow(dtype):
-        return x
+    """The nearest value of a 16-bit `dtype`, as float32. XLA may drop a cast down and up."""
     info = jnp.finfo(dtype)
     rounded = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     if dtype == jnp.bfloat16:
         return rounded
     spacing = float(info.smallest_subnormal)
     return jnp.where(abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, rounded)
-
-
-round_to_nearest.defjvp(lambda dtype, x, dx: (round_to_nearest(x[0], dtype), dx[0]))
 
 
 def even_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Array:
@@ -72,8 +53,9 @@ def even_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Arr
     phase = count.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
     phase += np.uint32(stream * _ROOT_TWO % 2**32)
     for axis in range(len(shape)):
-        stride = math.prod(shape[axis + 1 :]) * _PLASTIC_RATIO % 2**32
-        phase += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
+        # Under jax.export a size may be symbolic, and then only JAX can convert it.
+        stride = jnp.asarray(math.prod(shape[axis + 1 :]), jnp.uint32) * np.uint32(_PLASTIC_RATIO)
+        phase += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
     return phase
 
 
@@ -110,6 +92,15 @@ def written_first(state: jax.Array) -> jax.Array:
     On a GPU the barrier would only split one kernel into several.
     """
     return lax.platform_dependent(state, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """`written_first` for an array that is no part of the state, and so gets a temporary.
+
+    JAX 0.10 ignores the barrier there, but never repeats a division: here by a 1 in disguise.
+    """
+    one = np.ones((), x.dtype)
+    return lax.platform_dependent(x, cpu=lambda x: x / lax.clamp(one, x, one), default=lambda x: x)
 
 
 @jax.custom_jvp

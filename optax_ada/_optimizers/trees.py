@@ -1,6 +1,7 @@
 """Lines gradients and parameters up with an optimizer's state, leaf by leaf."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import chex
@@ -53,6 +54,16 @@ def check_trainable(params: optax.Params) -> None:
         )
 
 
+def restricted_to(trained: chex.ArrayTree, params: optax.Params | None) -> optax.Params | None:
+    """`params` with None where `trained` has it: Equinox users pass the unfiltered model."""
+
+    def keep(weight: object, counterpart: object) -> object:
+        return None if counterpart is None else weight
+
+    with _naming_the_tree("params"):
+        return jax.tree.map(keep, params, trained, is_leaf=lambda node: node is None)
+
+
 def leaves_like(reference: chex.ArrayTree, tree: chex.ArrayTree | None, name: str) -> list[Leaf]:
     """The leaves of `tree`, checked against those of `reference`. None may stand for a subtree."""
     entries, structure = jax.tree.flatten_with_path(reference)
@@ -60,19 +71,25 @@ def leaves_like(reference: chex.ArrayTree, tree: chex.ArrayTree | None, name: st
     def spread_none(node: chex.ArrayTree | None, expected: chex.ArrayTree) -> chex.ArrayTree:
         return jax.tree.map(lambda _: None, expected) if node is None else node
 
-    try:
+    with _naming_the_tree(name):
         leaves = structure.flatten_up_to(  # type: ignore[attr-defined]
             jax.tree.map(spread_none, tree, reference, is_leaf=lambda node: node is None)
         )
+    for (path, expected), leaf in zip(entries, leaves, strict=True):
+        if leaf is not None and not (isinstance(leaf, jax.Array) and leaf.shape == expected.shape):
+            _check_shape(f"{name}{jax.tree_util.keystr(path)}", leaf, expected.shape)
+    return leaves
+
+
+@contextlib.contextmanager
+def _naming_the_tree(name: str) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise ValueError(
             f"The tree of {name} differs from the optimizer's state. "
             f"Was the state made for another model? {error}"
         ) from error
-    for (path, expected), leaf in zip(entries, leaves, strict=True):
-        if leaf is not None and not (isinstance(leaf, jax.Array) and leaf.shape == expected.shape):
-            _check_shape(f"{name}{jax.tree_util.keystr(path)}", leaf, expected.shape)
-    return leaves
 
 
 def _check_shape(name: str, leaf: chex.Numeric, expected: tuple[int, ...]) -> None:
@@ -84,8 +101,16 @@ def _check_shape(name: str, leaf: chex.Numeric, expected: tuple[int, ...]) -> No
         )
 
 
-def has_gradient(grad: Leaf) -> bool:
-    return grad is not None and grad.dtype != jax.dtypes.float0
+def check_float16_fits(grad: Leaf, weight: Leaf) -> None:
+    """Updates must have their gradients' types, or `optax.apply_if_finite` would fail."""
+    grad_is_float16, weight_is_float16 = (
+        x is not None and x.dtype == jnp.float16 for x in (grad, weight)
+    )
+    if grad_is_float16 and not weight_is_float16:
+        raise TypeError(
+            "An update has its gradient's type, and float16 cannot hold small updates. Unless "
+            "params are float16 too, widen the gradients: optax.tree.cast(grads, jnp.float32)."
+        )
 
 
 def check_both_real_or_complex(grad: jax.Array, weight: Leaf) -> None:

@@ -70,7 +70,7 @@ def test_random_gradients_are_noisy_and_the_run_is_unchanged(size, dtype):
     def gradient(w, t):
         return w - jax.random.normal(jax.random.key(t), w.shape, dtype)
 
-    start, tx = jnp.ones(size, dtype), optax_ada.amsgrad(0.1)
+    start, tx = jnp.ones(size, dtype), optax_ada.amsgrad(0.1, last=True)
     weights, state = train(gradient, start, monitored(tx))
     assert dynamics.regime(state).regime == "noisy"
     np.testing.assert_allclose(
@@ -116,7 +116,7 @@ def test_the_state_is_small_and_no_array_is_copied():
 def test_under_nnx_jit():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(2, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, monitored(optax_ada.amsgrad(0.01)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, monitored(optax_ada.amsgrad(0.01, last=True)), wrt=nnx.Param)
 
     @nnx.jit
     def step(model, optimizer):

@@ -199,7 +199,7 @@ def test_amsgrad_with_weight_decay_changes_course_at_a_ratio_of_1(decoupled):
 def test_narrow_weights_and_state(optimizer, storage):
     options, dtype = {"state_dtype": storage}, jnp.float32
     if storage == "bfloat16 weights":
-        options, dtype = {}, jnp.bfloat16
+        options, dtype = {} if optimizer is optax.adam else {"last": True}, jnp.bfloat16
     elif optimizer is optax.adam:
         options = {"mu_dtype": jnp.bfloat16}
     wide, narrow = optimizer(0.01), optimizer(0.01, **options)

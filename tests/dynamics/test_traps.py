@@ -1,5 +1,7 @@
 """What misleads a classifier of regimes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,7 +93,11 @@ def test_minibatch_noise_is_not_chaos():
 
 def test_slow_training_in_bfloat16_has_not_settled():
     weights = jnp.linspace(1, 3, 50, dtype=jnp.bfloat16)
-    system = sweeps.training(lambda w: jnp.sum(w.astype(float) ** 2), weights, optax_ada.amsgrad)
+    system = sweeps.training(
+        lambda w: jnp.sum(w.astype(float) ** 2),
+        weights,
+        functools.partial(optax_ada.amsgrad, last=True),
+    )
     assert verdicts(diagnose(system, {"learning_rate": [3e-5]})) == [("undetermined", 0)]
 
 

@@ -19,8 +19,6 @@ every_optimizer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 both_rules = pytest.mark.parametrize("make", [optax_ada.adadelta, optax_ada.amsgrad])
 STATE_DTYPES = (None, jnp.bfloat16, "packed")
 every_storage = pytest.mark.parametrize("state_dtype", STATE_DTYPES, ids=["wide", "half", "packed"])
-# JAX reports an error from a running program as either, depending on how it was dispatched.
-RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
 def first_fast(cases, count=1):
@@ -85,6 +83,14 @@ def descend(tx, params, grads, state=None):
         return (optax.apply_updates(carry[0], updates), state), None
 
     return jax.lax.scan(step, (params, tx.init(params) if state is None else state), grads)[0]
+
+
+def donated_step(tx):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(step, donate_argnums=(0, 1))
 
 
 def noisy_gradients(steps=300, size=64, seed=0):

@@ -1,5 +1,6 @@
 """Sharded state, on four devices and in two processes."""
 
+import functools
 import re
 
 import jax
@@ -12,15 +13,15 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ada
 from tests import processes
-from tests.optimizers.support import RUNTIME_ERRORS, STATE_DTYPES, descend
+from tests.optimizers.support import STATE_DTYPES
 
 COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 
 
 def optimizers():
     for state_dtype in STATE_DTYPES:
-        yield optax_ada.adadelta(weight_decay=0.1, state_dtype=state_dtype)
-        yield optax_ada.amsgrad(0.1, convention="torch", state_dtype=state_dtype)
+        yield optax_ada.adadelta(weight_decay=0.1, state_dtype=state_dtype, last=True)
+        yield optax_ada.amsgrad(0.1, convention="torch", state_dtype=state_dtype, last=True)
 
 
 def assert_no_communication(tx, params):
@@ -48,15 +49,14 @@ def check_sharding(kind):
         with jax.set_mesh(mesh):
             state = jax.jit(tx.init)(params)
             compiled = jax.jit(tx.update).lower(params, state, params).compile()
-            assert_no_communication(tx, params[:1])
-            # The check of 16-bit weights communicates, but only in a branch that it rarely takes.
-            assert not COLLECTIVES.search(compiled.as_text().partition("\nENTRY")[2])
+            assert not COLLECTIVES.search(compiled.as_text())
             for result in (
                 compiled(params, state, params),
                 tx.update(params, tx.init(params), params),
             ):
                 assert_sharded((state, result))
                 np.testing.assert_allclose(result[0][0], expected[0], rtol=1e-6)
+                np.testing.assert_array_equal(result[0][1], expected[1])
 
             def local(params, tx=tx):
                 def step(carried, _):
@@ -66,11 +66,6 @@ def check_sharding(kind):
 
             mapped = jax.jit(jax.shard_map(local, in_specs=P("x", "y"), out_specs=P("x", "y")))
             np.testing.assert_allclose(mapped(params), expected[0], rtol=7e-2)
-
-    # Every device must raise, or the others would wait for it.
-    halved = optax.chain(optax_ada.amsgrad(1e-3), optax.scale(0.5))
-    with jax.set_mesh(mesh), pytest.raises(RUNTIME_ERRORS, match="compensated"):
-        jax.block_until_ready(descend(halved, params[1], jnp.stack([params[1]] * 50)))
 
 
 @pytest.mark.slow
@@ -85,11 +80,14 @@ def data_parallel_weights():
     inputs, targets = rng.standard_normal((2, 32, 4)).astype(np.float32)
     mesh = jax.make_mesh((jax.device_count(),), ("batch",), (AxisType.Auto,))
     rows = jax.device_put((inputs, targets), NamedSharding(mesh, P("batch")))
-    results = []
+    # A GPU would multiply in TF32 by default.
+    product, results = functools.partial(jnp.matmul, precision="highest"), []
     for tx in (optax_ada.adadelta(), optax_ada.amsgrad(0.01)):
 
         def step(weights, state, rows, tx=tx):
-            grads = jax.grad(lambda w: jnp.mean((jnp.tanh(rows[0] @ w) - rows[1]) ** 2))(weights)
+            grads = jax.grad(lambda w: jnp.mean((jnp.tanh(product(rows[0], w)) - rows[1]) ** 2))(
+                weights
+            )
             updates, state = tx.update(grads, state, weights)
             return optax.apply_updates(weights, updates), state
 

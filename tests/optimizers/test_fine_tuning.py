@@ -50,6 +50,7 @@ def by_iterating(arrays):
     return tree
 
 
+@jax.default_matmul_precision("highest")  # As torch multiplies. A GPU would use TF32.
 def loss(params, batch):
     table = params["embed"]["embedding"]
     hidden = jnp.tanh(table[batch[0]] @ params["body"]["kernel"] + params["body"]["bias"])
@@ -153,12 +154,46 @@ def test_a_schedule_for_each_group():
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40, eta_min=0.01)
     begun(model, optimizer, scheduler)
     schedules = [optax.cosine_decay_schedule(rate, 40, 0.01 / rate) for rate in (0.05, 0.02)]
-    for rate, message in ((schedules[0], "parameter group 1"), (0.01, "their own rates")):
+    for rate, message in ((schedules[0], "as a list"), (0.01, "their own rates")):
         with pytest.raises(ValueError, match=message):
             optax_ada.from_torch(
                 optimizer.state_dict(), converted(model), to_tree, learning_rate=rate
             )
     assert_continues(model, optimizer, scheduler=scheduler, learning_rate=schedules)
+
+
+@pytest.mark.parametrize("warm_up", [0, 100])
+def test_one_schedule_is_not_scaled_to_groups_that_share_a_floor(warm_up):
+    model, schedulers = Model(), torch.optim.lr_scheduler
+    optimizer = adamw(layer_groups(model))
+    scheduler = schedulers.CosineAnnealingLR(optimizer, 2000, eta_min=1e-6)
+    schedule = optax.cosine_decay_schedule(0.05, 2000, 1e-6 / 0.05)
+    if warm_up:
+        rising = schedulers.LinearLR(optimizer, 0.1, total_iters=warm_up)
+        scheduler = schedulers.SequentialLR(optimizer, [rising, scheduler], [warm_up])
+        schedule = optax.warmup_cosine_decay_schedule(0.005, 0.05, warm_up, 2100, 1e-6)
+    begun(model, optimizer, scheduler)
+    with pytest.raises(ValueError, match="share a floor such as eta_min"):
+        optax_ada.from_torch(
+            optimizer.state_dict(), converted(model), to_tree, learning_rate=schedule
+        )
+
+
+def test_a_scheduler_that_ran_ahead_of_skipped_steps():
+    model = Model()
+    optimizer = adamw(model.named_parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+    begun(model, optimizer, scheduler)
+    for _ in range(3):
+        scheduler.step()
+    schedule, skipped = optax.exponential_decay(0.02, 1, 0.95), scheduler.last_epoch - SAVED_AT
+    with pytest.raises(
+        ValueError, match=rf"ran ahead.*skipped = scheduler.last_epoch - {SAVED_AT}"
+    ):
+        assert_continues(model, optimizer, learning_rate=schedule)
+    assert_continues(
+        model, optimizer, scheduler=scheduler, learning_rate=lambda step: schedule(step + skipped)
+    )
 
 
 def test_a_schedule_that_contradicts_the_checkpoint_is_refused():
@@ -248,16 +283,17 @@ def test_bfloat16_tensors():
     model = Model().bfloat16()
     _, optimizer = begun(model, adamw(model.named_parameters()))
     params = converted(model, convert)
-    tx, state = optax_ada.from_torch(optimizer.state_dict(), params, convert)
+    with pytest.raises(ValueError, match="last=True"):
+        optax_ada.from_torch(optimizer.state_dict(), params, convert)
+    tx, state = optax_ada.from_torch(optimizer.state_dict(), params, convert, last=True)
     # The oracle is torch from the same checkpoint in float32, where small updates are not lost.
     wide = copy.deepcopy(model).float()
     theirs = adamw(wide.named_parameters())
     theirs.load_state_dict(optimizer.state_dict())
     run(wide, theirs, slice(SAVED_AT, SAVED_AT + 1))
     grads = to_tree({name: p.grad.numpy() for name, p in wide.named_parameters()})
-    updates, state = tx.update(grads, state, params)
-    ours = optax.tree.add(state.carry, optax.apply_updates(params, updates))
-    chex.assert_trees_all_close(ours, converted(wide), atol=1e-6)
+    _, state = tx.update(grads, state, params)
+    chex.assert_trees_all_close(state.carry, converted(wide), atol=1e-6)
 
 
 @pytest.mark.slow

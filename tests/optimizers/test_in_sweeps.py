@@ -8,7 +8,7 @@ import pytest
 
 import optax_ada
 from optax_ada import dynamics, sweeps
-from tests.optimizers.support import RUNTIME_ERRORS, first_fast
+from tests.optimizers.support import first_fast
 
 TARGET = np.linspace(-2, 2, 12, dtype=np.float32)
 GRID = {"learning_rate": [1e-3, 1e-2], "b2": [0.9, 0.999]}
@@ -19,7 +19,7 @@ def loss(weights):
 
 
 def packed(learning_rate, b2=0.999):
-    return optax_ada.amsgrad(learning_rate, b2=b2, state_dtype="packed")
+    return optax_ada.amsgrad(learning_rate, b2=b2, state_dtype="packed", last=True)
 
 
 def losses_by_hand(tx, weights, steps):
@@ -39,17 +39,21 @@ def test_a_packed_sweep_gives_the_hand_written_run(dtype):
     np.testing.assert_allclose(runs["loss"].sel(learning_rate=1e-2, b2=0.9), expected, rtol=1e-2)
 
 
-@pytest.mark.slow
-def test_a_sweep_that_would_be_wrong_raises():
-    def halved(learning_rate):
-        return optax.chain(optax_ada.amsgrad(learning_rate), optax.scale(0.5))
+@pytest.mark.parametrize(
+    ("optimizer", "b2", "message"),
+    [(optax_ada.amsgrad, 0.99, "last=True"), (packed, 0.99999, "b2 must be in")],
+)
+def test_a_sweep_that_would_be_wrong_is_refused_before_any_run(optimizer, b2, message):
+    ran = []
 
-    system = sweeps.training(loss, jnp.ones(12, jnp.bfloat16), halved)
-    with pytest.raises(RUNTIME_ERRORS, match="compensated"):
-        sweeps.sweep(system, {"learning_rate": [1e-3, 1e-2]}, steps=60, progress=False)
-    system = sweeps.training(loss, jnp.ones(12), packed)
-    with pytest.raises(RUNTIME_ERRORS, match="b2 must be in"):
-        sweeps.sweep(system, {**GRID, "b2": [0.9, 0.99999]}, steps=5, progress=False)
+    def watched(weights):
+        jax.debug.callback(lambda: ran.append(True))
+        return loss(weights)
+
+    system = sweeps.training(watched, jnp.ones(12, jnp.bfloat16), optimizer)
+    with pytest.raises(ValueError, match=message):
+        sweeps.sweep(system, {**GRID, "b2": [0.9, b2, 0.5]}, steps=5, progress=False)
+    assert not ran
 
 
 def test_packed_state_has_no_exponent():

@@ -48,6 +48,7 @@ def test_adadelta_descends_by_default():
         (optax_ada.adadelta, "learning_rate", np.ones(3), "vmap"),
         (optax_ada.adadelta, "weight_decay", -0.1, "got -0.1"),
         (optax_ada.adadelta, "decoupled_weight_decay", "no", "got 'no'"),
+        (optax_ada.amsgrad, "last", "no", "got 'no'"),
     ],
 )
 def test_bad_arguments_are_named(make, name, value, message):
@@ -76,7 +77,7 @@ def test_a_wrong_shape_is_named(make):
 @pytest.mark.parametrize("make", first_fast([optax_ada.amsgrad, optax_ada.adadelta]))
 @every_storage
 def test_leaves_with_no_gradient_are_left_alone(make, state_dtype):
-    tx = make(1.0, weight_decay=0.1, state_dtype=state_dtype)
+    tx = make(1.0, weight_decay=0.1, state_dtype=state_dtype, last=True)
     frozen = {
         "count": jnp.array(16777217),
         "flag": jnp.array([True]),
@@ -162,9 +163,10 @@ def test_weight_decay_is_never_dropped_silently(make):
 def test_inject_hyperparams_on_bfloat16_weights(make):
     weight = jnp.zeros((), jnp.bfloat16)
     with pytest.raises(TypeError, match=r"hyperparam_dtype=jnp\.float32"):
-        optax.inject_hyperparams(make)(1.0).init(weight)
-    tx = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)(1.0)
-    assert first_update(tx, weight + 1, weight) == first_update(make(1.0), weight + 1, weight)
+        optax.inject_hyperparams(make)(1.0, last=True).init(weight)
+    tx = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)(1.0, last=True)
+    expected = first_update(make(1.0, last=True), weight + 1, weight)
+    assert first_update(tx, weight + 1, weight) == expected
 
 
 @pytest.mark.parametrize("make", [optax_ada.adadelta, optax_ada.amsgrad])

@@ -131,6 +131,21 @@ def test_an_optax_run_continues_with_packed_state(make):
     assert np.linalg.norm(ours - expected) < 0.08 * np.linalg.norm(expected)
 
 
+def test_an_optax_run_continues_with_16_bit_weights():
+    theirs, grads = optax.amsgrad(1e-3), optax.tree.cast(part(slice(None)), "bfloat16")
+    params = jax.tree.map(lambda x: 4 * np.ones_like(x[0]), grads)
+    _, saved = descend(theirs, params, grads)
+    with pytest.raises(ValueError, match="last=True"):
+        optax_ada.from_optax(saved, params, 1e-3)
+    tx, _ = optax_ada.from_optax(saved, params, 1e-3, last=True)
+    wide_params, wide_grads = optax.tree.cast((params, grads), "float32")
+    expected, _ = descend(
+        theirs, wide_params, wide_grads, optax.tree.cast_like(saved, theirs.init(wide_params))
+    )
+    for each in (tx, optax_ada.compensated(tx)):
+        chex.assert_trees_all_close(descend(each, params, grads)[1].carry, expected, atol=2e-5)
+
+
 def test_init_continues_an_optax_run_in_a_chain():
     theirs = optax.amsgrad(0.02)
     params, saved = descend(theirs, part(0), part(slice(50)))

@@ -1,5 +1,7 @@
 """The contract for narrow types, extreme gradients and derivatives."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,19 +24,33 @@ narrow_types = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 
 @every_optimizer
-@narrow_types
-def test_moments_do_not_stall(make, dtype):
-    updates, _ = updates_for(make(1.0), jnp.ones(3000, dtype), params=jnp.zeros(()))
-    assert updates.dtype == dtype
+def test_moments_do_not_stall(make):
+    updates, _ = updates_for(make(1.0), jnp.ones(3000, jnp.bfloat16), params=jnp.zeros(()))
+    assert updates.dtype == jnp.bfloat16
     np.testing.assert_allclose(updates.astype(float), reference(make, np.ones(3000)), rtol=2**-8)
 
 
-@every_optimizer
-@pytest.mark.parametrize("value", [0.0, 1e-3, 300.0])
-def test_float16_gradients_for_float32_weights(make, value):
-    grads = jnp.full(3, value, jnp.float16)
-    updates, _ = updates_for(make(1.0), grads, params=jnp.zeros(()))
-    np.testing.assert_allclose(updates, reference(make, grads), rtol=2**-10)
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax_ada.adadelta(1e-3, eps=1e-7, last=True),
+        optax.apply_if_finite(optax_ada.amsgrad(1e-3, last=True), 3),
+        optax_ada.scale_by_adadelta(),
+        optax_ada.compensated(optax_ada.amsgrad(1e-3)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_float16_gradients_for_other_weights_are_refused(tx, dtype):
+    weights, grads = jnp.zeros(2, dtype), jnp.full(2, 2e-5, jnp.float16)
+    for params in [weights, None] if dtype == jnp.float32 else [weights]:
+        with pytest.raises(TypeError, match="widen the gradients"):
+            jax.eval_shape(tx.update, grads, tx.init(weights), params)
+
+
+def test_widened_float16_gradients_move_the_weight():
+    grads = optax.tree.cast(jnp.full(1000, 2e-5, jnp.float16), jnp.float32)
+    tx = optax.apply_if_finite(optax_ada.adadelta(1e-3, eps=1e-7), 3)
+    assert descend(tx, jnp.zeros(()), grads)[0] == pytest.approx(-2e-5, rel=0.01)
 
 
 @pytest.mark.parametrize("make", [MAKERS["adadelta"], MAKERS["torch"]], ids=["adadelta", "torch"])
@@ -46,11 +62,11 @@ def test_narrow_weights_keep_small_updates(make, dtype, wide_gradients):
     rate = 0.03 if make is optax_ada.adadelta else 2e-4
     grads = jnp.ones((500, 4), jnp.float32 if wide_gradients else dtype)
     grads = grads.at[:, -1].set(0)
-    weights, state = descend(optax.apply_if_finite(make(rate), 3), start, grads)
+    weights, state = descend(optax.apply_if_finite(make(rate, last=True), 3), start, grads)
     expected = np.asarray(start, float) + rate * reference(make, grads).sum(0)
     assert weights.dtype == dtype
     np.testing.assert_allclose(np.asarray(weights, float), expected, rtol=jnp.finfo(dtype).eps)
-    np.testing.assert_allclose(np.asarray(weights, float) + state.inner_state.carry, expected, 1e-4)
+    np.testing.assert_allclose(state.inner_state.carry, expected, 1e-4)
 
 
 def test_float16_subnormal_weights_move():
@@ -65,10 +81,10 @@ def test_float16_subnormal_weights_move():
 @every_optimizer
 def test_wrapping_a_chain_makes_the_inner_optimizer_stand_down(make):
     tx = optax_ada.compensated(optax.chain(make(2e-3), optax.scale(0.5)))
-    weight, state = descend(tx, jnp.ones((), jnp.bfloat16), jnp.ones(500, jnp.bfloat16))
+    _, state = descend(tx, jnp.ones((), jnp.bfloat16), jnp.ones(500, jnp.bfloat16))
     assert state.inner_state[0].carry is None
     expected = 1 + 1e-3 * reference(make, np.ones(500)).sum()
-    assert float(weight) + float(state.carry) == pytest.approx(expected, abs=1e-5)
+    assert state.carry == pytest.approx(expected, abs=3e-5)
 
 
 def test_compensated_leaves_wide_weights_alone():
@@ -171,8 +187,9 @@ def test_strict_promotion(make, x64):
         params = [jnp.ones(2, dtype) for dtype in (jnp.bfloat16, jnp.float32, float, complex)]
 
         def step(rate):
-            tx = make(rate, weight_decay=rate, state_dtype=None if x64 else jnp.bfloat16)
-            packed, real = make(rate, weight_decay=rate, state_dtype="packed"), params[:3]
+            stored = functools.partial(make, rate, weight_decay=rate, last=True)
+            tx = stored(state_dtype=None if x64 else jnp.bfloat16)
+            packed, real = stored(state_dtype="packed"), params[:3]
             return [
                 *tx.update(params, tx.init(params), params)[0],
                 *packed.update(real, packed.init(real), real)[0],

@@ -89,7 +89,7 @@ trees = st.recursive(
 @given(trees, st.sampled_from(list(MAKERS)), storages, st.booleans())
 def test_types_and_shapes_are_kept(params, name, state_dtype, leaf_scope):
     scope = {"max_scope": "leaf"} if leaf_scope and name != "adadelta" else {}
-    tx = MAKERS[name](0.1, weight_decay=0.1, state_dtype=state_dtype, **scope)
+    tx = MAKERS[name](0.1, weight_decay=0.1, state_dtype=state_dtype, last=True, **scope)
     if state_dtype == "packed":
         params = jax.tree.map(np.real, params)
     state = jax.eval_shape(tx.init, params)

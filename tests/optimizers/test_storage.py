@@ -12,7 +12,6 @@ import pytest
 import optax_ada
 from tests.optimizers.support import (
     MAKERS,
-    RUNTIME_ERRORS,
     both_rules,
     descend,
     every_optimizer,
@@ -97,7 +96,7 @@ def test_bfloat16_adadelta_does_not_drift_under_steady_gradients(rho):
 @both_rules
 def test_bytes_for_each_weight(make):
     def size(state_dtype, dtype=jnp.float32):
-        state = make(1.0, state_dtype=state_dtype).init(jnp.ones(9, dtype))
+        state = make(1.0, state_dtype=state_dtype, last=True).init(jnp.ones(9, dtype))
         return sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim) / 9
 
     assert size(None) == 2 * size(jnp.bfloat16)
@@ -137,7 +136,7 @@ def test_unpacked_shows_the_moments_and_continues_in_float32(name):
 @pytest.mark.parametrize("dtype", first_fast([jnp.float32, jnp.bfloat16]))
 def test_a_zero_gradient_moves_nothing(make, state_dtype, dtype):
     weights = jnp.asarray(noisy_gradients(1)[0], dtype)
-    tx = make(1.0, state_dtype=state_dtype)
+    tx = make(1.0, state_dtype=state_dtype, last=True)
     np.testing.assert_array_equal(descend(tx, weights, jnp.zeros((100, 64), dtype))[0], weights)
 
 
@@ -196,8 +195,7 @@ def test_packed_refuses_slower_decays(make, name, limit):
     message = rf"{name} must be in \[0, {limit}\] with state_dtype"
     with pytest.raises(ValueError, match=message):
         step(beyond)
-    with pytest.raises(RUNTIME_ERRORS, match=message):
-        jax.block_until_ready(traced(jnp.array([0.5, beyond])))
+    assert np.isnan(traced(jnp.array([0.5, beyond, -0.1]))).tolist() == [False, True, True]
     assert traced(jnp.array([0.5, limit]))[1] == pytest.approx(float(step(limit)), rel=0.07)
 
 

@@ -1,5 +1,6 @@
 """Real models."""
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -62,7 +63,7 @@ def test_nnx_optimizer(make, rate, dtype):
     model = nnx.Sequential(
         nnx.Linear(64, 64, param_dtype=dtype, rngs=rngs), nnx.relu, nnx.Linear(64, 10, rngs=rngs)
     )
-    optimizer = nnx.Optimizer(model, chained(make, rate), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, chained(make, rate, last=True), wrt=nnx.Param)
 
     @nnx.jit
     def step(model, optimizer, images, labels):
@@ -88,6 +89,23 @@ def test_equinox_model_with_a_mask(make, rate):
 
     (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), batches())
     assert accuracy(jax.vmap(eqx.combine(params, static))) >= 0.95
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax_ada.amsgrad(0.1, weight_decay=0.1, last=True),
+        optax_ada.scale_by_adadelta(),
+        optax_ada.compensated(optax.sgd(0.1)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_update_takes_an_unfiltered_equinox_model(tx, dtype):
+    layers = eqx.nn.MLP(3, 2, 4, 1, dtype=dtype, key=jax.random.key(0))
+    model = {"layers": layers, "steps": jnp.int32(3), "frozen": jnp.ones(2, jnp.bfloat16)}
+    params = {**eqx.filter(model, eqx.is_inexact_array), "frozen": None}
+    state = tx.init(params)
+    chex.assert_trees_all_equal(*(tx.update(params, state, each) for each in (model, params)))
 
 
 @both

@@ -11,6 +11,7 @@ import optax_ada
 from tests.optimizers.support import (
     both_rules,
     descend,
+    donated_step,
     every_optimizer,
     every_storage,
     first_fast,
@@ -46,14 +47,16 @@ def test_a_neutral_wrapper_changes_nothing(make, wrap):
 def test_multi_steps(make, dtype):
     params, grads = optax.tree.cast(PARAMS, dtype), optax.tree.cast(GRADS, dtype)
     repeated = jax.tree.map(lambda g: np.repeat(g, 3, 0), grads)
-    weights, _ = descend(optax.MultiSteps(make(0.01), 3), params, repeated)
-    chex.assert_trees_all_close(weights, descend(make(0.01), params, grads)[0], atol=1e-5)
+    weights, _ = descend(optax.MultiSteps(make(0.01, last=True), 3), params, repeated)
+    chex.assert_trees_all_close(
+        weights, descend(make(0.01, last=True), params, grads)[0], atol=1e-5
+    )
 
 
 @every_optimizer
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_tree_map_params(make, dtype):
-    tx = make(0.1)
+    tx = make(0.1, last=True)
     state = tx.init({**PARAMS, "a": PARAMS["a"].astype(dtype)})
     labels = {"a": "rows", "b": "whole"}
     mapped = optax.tree_map_params(
@@ -68,7 +71,7 @@ def test_tree_map_params(make, dtype):
 def test_tree_map_params_gives_out_shardings(arguments, dtype):
     mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
     split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
-    tx, params = optax_ada.amsgrad(0.1, **arguments), optax.tree.cast(PARAMS, dtype)
+    tx, params = optax_ada.amsgrad(0.1, last=True, **arguments), optax.tree.cast(PARAMS, dtype)
     shardings = optax.tree_map_params(
         tx,
         lambda _, sharding: sharding,
@@ -111,38 +114,60 @@ def test_each_vmapped_lane_is_its_own_run(make):
     assert np.isnan(together[2]).all()
 
 
-def _step(tx):
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return jax.jit(step, donate_argnums=(0, 1))
-
-
 @every_optimizer
 @pytest.mark.parametrize(
     "arguments",
     [{}, {"weight_decay": 0.1}, {"state_dtype": jnp.bfloat16}, {"state_dtype": "packed"}],
     ids=["default", "decay", "half", "packed"],
 )
-@pytest.mark.parametrize("dtype", first_fast([jnp.float32, jnp.bfloat16]))
+@pytest.mark.parametrize("dtype", first_fast([jnp.float32, jnp.bfloat16, jnp.float16]))
 def test_a_donated_step_needs_no_temporaries(make, arguments, dtype):
-    tx = make(optax.cosine_decay_schedule(1.0, 100), **arguments)
+    tx = make(optax.cosine_decay_schedule(1.0, 100), last=True, **arguments)
     params = [jnp.ones(100_000, dtype), jnp.ones((3, 3, 100, 100), dtype)]
     arguments = params, tx.init(params), jax.tree.map(jnp.copy, params)
-    compiled = _step(tx).lower(*arguments).compile()
-    # A few scalars, against 180,000 bytes or more in each array.
-    assert compiled.memory_analysis().temp_size_in_bytes < 4000
+    compiled = donated_step(tx).lower(*arguments).compile()
+    # A few scalars, against 180,000 bytes or more in each array. But an int16 carry cannot hand the
+    # new weight to the next loop, so that takes one float32 temporary.
+    handed_over = 4 * 190_000 * any(x.dtype == jnp.int16 for x in jax.tree.leaves(arguments))
+    assert compiled.memory_analysis().temp_size_in_bytes < 4000 + handed_over
     assert (compiled(*arguments)[0][0] < 1).all()
 
 
 @both_rules
 @every_storage
 def test_lowers_for_cuda(make, state_dtype):
-    tx, params = make(0.1, state_dtype=state_dtype), [jnp.ones(8), jnp.ones(8, jnp.bfloat16)]
-    exported = jax.export.export(_step(tx), platforms=["cuda"])(
+    tx, params = (
+        make(0.1, state_dtype=state_dtype, last=True),
+        [jnp.ones(8), jnp.ones(8, jnp.bfloat16)],
+    )
+    exported = jax.export.export(donated_step(tx), platforms=["cuda"])(
         params, jax.eval_shape(tx.init, params), params
     )
     assert exported.platforms == ("cuda",)
     # A barrier would split the one kernel.
     assert "optimization_barrier" not in exported.mlir_module()
+
+
+@both_rules
+@every_storage
+def test_exports_with_symbolic_shapes(make, state_dtype):
+    tx = make(0.1, state_dtype=state_dtype, last=True)
+
+    def run(grads):
+        return descend(tx, grads[0], grads)[0]
+
+    abstract = jax.ShapeDtypeStruct(jax.export.symbolic_shape("12, a, b"), jnp.bfloat16)
+    exported, grads = jax.export.export(jax.jit(run))(abstract), GRADS["a"].astype(jnp.bfloat16)
+    np.testing.assert_array_equal(exported.call(grads), run(grads))
+
+
+@both_rules
+@every_storage
+def test_no_program_holds_a_callback_or_a_branch(make, state_dtype):
+    tx = optax.inject_hyperparams(make, "state_dtype", jnp.float32)(
+        0.1, weight_decay=0.1, state_dtype=state_dtype, last=True
+    )
+    params = [jnp.ones(8), jnp.ones(8, jnp.bfloat16)]
+    text = donated_step(tx).lower(params, tx.init(params), params).compile().as_text()
+    assert "custom-call(" not in text
+    assert "conditional(" not in text

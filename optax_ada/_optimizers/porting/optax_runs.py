@@ -26,7 +26,7 @@ def from_optax(
         params: The weights.
         learning_rate: As given to Optax.
         **arguments: The other arguments given to Optax, whose state does not record them. Those
-            left out take Optax's defaults.
+            left out take Optax's defaults. Also `state_dtype` and `last`, as in `amsgrad`.
 
     Raises:
         ValueError: With the reason, if the run cannot be continued exactly.

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from optax_ada._optimizers.porting.torch_state import Name, Run, as_numpy
+from optax_ada._optimizers.porting.torch_state import Name, TorchRun, as_numpy
 from optax_ada._optimizers.trees import Path, by_path, plain_path
 
 # A converter's own annotation is for one type of key, so the argument is left open here.
@@ -21,16 +21,16 @@ ToTree: TypeAlias = Callable[..., optax.Params]
 _WEIGHTS_HINT = "pass weights=model.state_dict()"
 
 
-class Layout(NamedTuple):
-    """The trained leaves. Any other leaf of the weights was frozen in torch."""
+class TrainedLeaves(NamedTuple):
+    """Any other leaf of the weights was frozen in torch."""
 
     sources: dict[Path, set[Name]]
     moments: dict[str, dict[Path, np.ndarray]]
 
 
-def layout_of(
-    run: Run, params: optax.Params, to_tree: ToTree, weights: Mapping[str, object] | None
-) -> Layout:
+def trained_leaves(
+    run: TorchRun, params: optax.Params, to_tree: ToTree, weights: Mapping[str, object] | None
+) -> TrainedLeaves:
     converter = _Converter(run, to_tree, weights or {})
     found = converter.sources(params)
     if ties := _ties(run, found, params, weights):
@@ -39,7 +39,7 @@ def layout_of(
     sources = _trained_sources(run, found)
     _check_no_tied_copy(params, sources)
     fields = next(iter(run.parameters.values())).moments
-    return Layout(sources, {field: converter.moment(field, sources) for field in fields})
+    return TrainedLeaves(sources, {field: converter.moment(field, sources) for field in fields})
 
 
 class _Unknown(NDArrayOperatorsMixin):
@@ -77,7 +77,7 @@ class _Arrays(dict[Name, np.ndarray]):
 class _Converter:
     """Runs `to_tree` on the trained parameters, with marks in place of any others that it reads."""
 
-    def __init__(self, run: Run, to_tree: ToTree, weights: Mapping[str, object]) -> None:
+    def __init__(self, run: TorchRun, to_tree: ToTree, weights: Mapping[str, object]) -> None:
         self._run, self._to_tree = run, to_tree
         self._shapes: dict[Name, tuple[int, ...]] = {
             **{name: tuple(getattr(x, "shape", ())) for name, x in weights.items()},
@@ -162,7 +162,7 @@ def _too_fine(moment: np.ndarray) -> bool:
 
 
 def _ties(
-    run: Run,
+    run: TorchRun,
     found: Mapping[Path, collections.Counter[Name]],
     params: optax.Params,
     weights: Mapping[str, object] | None,
@@ -199,7 +199,7 @@ def _ties(
 
 
 def _trained_sources(
-    run: Run, found: Mapping[Path, collections.Counter[Name]]
+    run: TorchRun, found: Mapping[Path, collections.Counter[Name]]
 ) -> dict[Path, set[Name]]:
     used: collections.Counter[Name] = collections.Counter()
     for counts in found.values():

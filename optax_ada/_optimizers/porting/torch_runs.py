@@ -12,9 +12,9 @@ from optax_ada._optimizers.amsgrad import amsgrad
 from optax_ada._optimizers.hyperparameters import ScalarOrSchedule
 from optax_ada._optimizers.porting import torch_state
 from optax_ada._optimizers.porting.continuation import Ported, Progress, continuing
-from optax_ada._optimizers.porting.torch_layout import ToTree, layout_of
-from optax_ada._optimizers.porting.torch_rates import Rate, Schedule, rates_of
-from optax_ada._optimizers.porting.torch_state import Parameter, Run, TorchDict
+from optax_ada._optimizers.porting.torch_layout import ToTree, trained_leaves
+from optax_ada._optimizers.porting.torch_rates import GroupSchedule, Rate, rates_of
+from optax_ada._optimizers.porting.torch_state import Parameter, TorchDict, TorchRun
 from optax_ada._optimizers.storage import StateDType
 from optax_ada._optimizers.trees import Path, by_path, map_by_path
 
@@ -31,6 +31,7 @@ def from_torch(
     learning_rate: ScalarOrSchedule | Sequence[ScalarOrSchedule] | None = None,
     decoupled_weight_decay: bool | None = None,
     state_dtype: StateDType = None,
+    last: bool = False,
 ) -> Ported:
     """The optimizer and state that continue a torch Adadelta, or Adam or AdamW with amsgrad.
 
@@ -51,9 +52,10 @@ def from_torch(
         learning_rate: Replaces the stored rate: a number, a schedule, or a list with one for each
             group. A run with a scheduler needs it. A schedule is called with the number of steps
             since the torch run began, and must give the stored rate there. One schedule for several
-            groups is scaled to each group's rate.
+            groups is scaled to each group's rate, if the checkpoint shows that to be right.
         decoupled_weight_decay: True for AdamW and False for Adam, if the `state_dict` does not say.
         state_dtype: As in `amsgrad`.
+        last: As in `amsgrad`. 16-bit weights need it. The result may still go in `compensated`.
 
     Raises:
         ValueError: With the reason, if the run cannot be continued exactly.
@@ -72,10 +74,10 @@ def from_torch(
     """
     run = torch_state.read(state_dict, names, decoupled_weight_decay)
     rates = rates_of(run, learning_rate)
-    layout = layout_of(run, params, to_tree, weights)
+    trained = trained_leaves(run, params, to_tree, weights)
     parts: dict[Path, _Part] = {}
     decayed: dict[Path, bool] = {}
-    for path, sources in layout.sources.items():
+    for path, sources in trained.sources.items():
         treatments = {_treatment(run, rates, run.parameters[name]) for name in sources}
         if len(treatments) > 1:
             raise ValueError(
@@ -91,10 +93,11 @@ def from_torch(
     for part, label in labels.items():
         moments = {
             field: {path: x for path, x in arrays.items() if parts[path] == part}
-            for field, arrays in layout.moments.items()
+            for field, arrays in trained.moments.items()
         }
         progress = Progress(part.steps, moments, () if run.is_adadelta else part.decays)
-        optimizers[label] = continuing(_optimizer(run, part, decayed, state_dtype), progress)
+        optimizer = _optimizer(run, part, decayed, state_dtype, last)
+        optimizers[label] = continuing(optimizer, progress)
     if len(optimizers) == 1 and parts.keys() == by_path(params).keys():
         (tx,) = optimizers.values()
     else:
@@ -115,12 +118,12 @@ class _Part(NamedTuple):
     decoupled: bool
 
 
-def _treatment(run: Run, rates: Sequence[Rate], parameter: Parameter) -> tuple[_Part, bool]:
+def _treatment(run: TorchRun, rates: Sequence[Rate], parameter: Parameter) -> tuple[_Part, bool]:
     """A parameter's part, and whether the part's weight decay applies to it."""
     group, rate = run.groups[parameter.group], rates[parameter.group]
     # Only AMSGrad's bias correction depends on a parameter's own number of steps.
     steps = run.steps if run.is_adadelta else parameter.steps
-    if isinstance(rate, Schedule):
+    if isinstance(rate, GroupSchedule):
         rate = dataclasses.replace(rate, steps_missed=run.steps - steps)
     # A group with no decay can share an optimizer with one that has it, through the mask.
     decaying = next((each for each in (group, *run.groups) if each.weight_decay), run.groups[0])
@@ -129,7 +132,7 @@ def _treatment(run: Run, rates: Sequence[Rate], parameter: Parameter) -> tuple[_
 
 
 def _optimizer(
-    run: Run, part: _Part, decayed: Mapping[Path, bool], state_dtype: StateDType
+    run: TorchRun, part: _Part, decayed: Mapping[Path, bool], state_dtype: StateDType, last: bool
 ) -> optax.GradientTransformationExtraArgs:
     if run.is_adadelta:
         make = functools.partial(adadelta, part.rate, part.decays[0])
@@ -142,6 +145,7 @@ def _optimizer(
         decoupled_weight_decay=part.decoupled,
         weight_decay_mask=_tree_of(decayed),
         state_dtype=state_dtype,
+        last=last,
     )
 
 

@@ -15,7 +15,7 @@ _ADADELTA_MOMENTS = {"e_g": "square_avg", "e_x": "acc_delta"}
 _AMSGRAD_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     """A parameter group's settings."""
 
     rate: float
@@ -38,9 +38,9 @@ class Parameter(NamedTuple):
         return next(iter(self.moments.values())).shape
 
 
-class Run(NamedTuple):
+class TorchRun(NamedTuple):
     is_adadelta: bool
-    groups: list[Group]
+    groups: list[ParameterGroup]
     parameters: dict[Name, Parameter]
 
     @property
@@ -48,7 +48,7 @@ class Run(NamedTuple):
         return max(parameter.steps for parameter in self.parameters.values())
 
 
-def read(state_dict: TorchDict, names: Sequence[str] | None, decoupled: bool | None) -> Run:
+def read(state_dict: TorchDict, names: Sequence[str] | None, decoupled: bool | None) -> TorchRun:
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
             "Need a torch optimizer's state_dict, with 'state' and 'param_groups'; got the keys "
@@ -79,7 +79,9 @@ def read(state_dict: TorchDict, names: Sequence[str] | None, decoupled: bool | N
     }
     if any(np.iscomplexobj(x) for each in parameters.values() for x in each.moments.values()):
         raise ValueError("torch keeps separate moments for real and imaginary parts; we keep one.")
-    return Run(is_adadelta, [_group(group, is_adadelta, decoupled) for group in groups], parameters)
+    return TorchRun(
+        is_adadelta, [_group(group, is_adadelta, decoupled) for group in groups], parameters
+    )
 
 
 def as_numpy(value: Any) -> np.ndarray:
@@ -108,7 +110,7 @@ def _names(groups: Sequence[TorchDict], given: Sequence[str] | None) -> list[Nam
     return names
 
 
-def _group(group: TorchDict, is_adadelta: bool, decoupled: bool | None) -> Group:
+def _group(group: TorchDict, is_adadelta: bool, decoupled: bool | None) -> ParameterGroup:
     if group.get("maximize"):
         raise ValueError("The run has maximize=True. Ours only descend: negate the loss in torch.")
     if "max_momentum" in group:
@@ -117,7 +119,7 @@ def _group(group: TorchDict, is_adadelta: bool, decoupled: bool | None) -> Group
     decoupled = False if is_adadelta else group.get("decoupled_weight_decay", decoupled)
     if decoupled is None and weight_decay:
         raise ValueError("Pass decoupled_weight_decay: True if this was AdamW, False if Adam.")
-    return Group(
+    return ParameterGroup(
         rate=float(group["lr"]),
         initial_rate=float(group["initial_lr"]) if "initial_lr" in group else None,
         decays=tuple(map(float, [group["rho"]] if is_adadelta else group["betas"])),
