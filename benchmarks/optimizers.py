@@ -21,7 +21,12 @@ TREES = {
     "transformer": _BLOCK * 8,
     "convolutions": [(3, 3, 128, 256), (3, 3, 256, 512), (3, 3, 512, 512), (1, 1, 512, 2048)] * 5,
 }
-HALF_TREES = {"3M parameters": _BLOCK, "2,410 parameters": [(64, 32), (32,), (32, 10), (10,)]}
+HALF_TREES = {
+    "25M parameters": TREES["transformer"],
+    "25M in one array": TREES["one array"],
+    "3M parameters": _BLOCK,
+    "2,410 parameters": [(64, 32), (32,), (32, 10), (10,)],
+}
 # The fewest float32 words that a step reads and writes for each parameter.
 FLOOR_WORDS = {"AdaDelta": 7, "AMSGrad": 9}
 
@@ -159,7 +164,7 @@ def half_precision_weights():
                 "float32, `compensated`": optax_ada.compensated(makers["ours"](1e-3)),
             }
             txs = ours | {"optax": makers["optax"](1e-3)}
-            times = race({key: stepping(tx, grads) for key, tx in txs.items()}, rounds=41)
+            times = race({key: stepping(tx, grads) for key, tx in txs.items()}, rounds=21)
             for key in ours:
                 row(name, tree, key, duration(times[key]), speedup(times, key, "optax", 1))
 
@@ -167,8 +172,11 @@ def half_precision_weights():
 def pairs():
     """Each of our optimizers with Optax's, as functions of the rate."""
     return {
-        "AdaDelta": {"ours": optax_ada.adadelta, "optax": optax.adadelta},
-        "AMSGrad": {"ours": optax_ada.amsgrad, "optax": optax.amsgrad},
+        name: {"ours": functools.partial(ours, last=True), "optax": theirs}
+        for name, ours, theirs in (
+            ("AdaDelta", optax_ada.adadelta, optax.adadelta),
+            ("AMSGrad", optax_ada.amsgrad, optax.amsgrad),
+        )
     }
 
 

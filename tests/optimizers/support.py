@@ -1,6 +1,7 @@
 """Float64 references, written from the published formulas, and ways to run an optimizer."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 
 import optax_ada
 
+COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 CONVENTIONS = ("paper", "torch", "keras", "optax")
 MAKERS = {
     "adadelta": optax_ada.adadelta,

@@ -1,7 +1,6 @@
 """Sharded state, on four devices and in two processes."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ada
 from tests import processes
-from tests.optimizers.support import STATE_DTYPES
-
-COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+from tests.optimizers.support import COLLECTIVES, STATE_DTYPES
 
 
 def optimizers():
