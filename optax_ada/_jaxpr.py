@@ -14,6 +14,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from optax_ada._constants import frozen
+
 Value = TypeVar("Value")
 Result = TypeVar("Result")
 
@@ -52,7 +54,7 @@ def trace(function: Callable[..., Result], *args: object) -> Function[Result]:
     body, result = jax.make_jaxpr(function, return_shape=True)(*args)
     # JAX wraps each NumPy constant. While a wrapper lives, JAX reuses it, even after a switch
     # between 32-bit and 64-bit mode. So keep plain copies, and let the wrappers go.
-    consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in body.consts]
+    consts = [frozen(const) if isinstance(const, np.ndarray) else const for const in body.consts]
     specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), result)
     return Function(body.replace(consts=consts), specs)
 
@@ -75,7 +77,7 @@ def interpret(
     def read(atom: Atom) -> Value:
         return wrap(atom.val) if isinstance(atom, core.Literal) else values[atom]
 
-    for equation in body.eqns:
+    for equation in _needed(body):
         inputs = list(map(read, equation.invars))
         if equation.primitive.name in inline:
             (inner,) = bodies(equation)
@@ -153,6 +155,15 @@ def inputs_read(body: Body) -> list[frozenset[int]]:
     )
 
 
+def inputs_returned(body: Body) -> list[int | None]:
+    """For each result, the input that it is, or None if it is computed."""
+
+    def apply(equation: Equation, inputs: list[int | None]) -> list[int | None]:
+        return [None] * len(equation.outvars)
+
+    return interpret(body, consts_of(body), range(len(body.invars)), lambda _: None, apply)
+
+
 def bodies(equation: Equation) -> list[Body]:
     """The jaxprs that an equation holds, such as a loop's condition and step."""
     return [body for value in equation.params.values() for body in _bodies_in(value)]
@@ -197,15 +208,43 @@ def with_inner(equation: Equation) -> Iterator[Equation]:
         yield from equations(inner)
 
 
-def repeated_equations(body: Body, times: int = 1) -> Iterator[tuple[Equation, int]]:
-    """Each equation that holds no others, and how often it runs. A while loop counts once."""
-    for equation in body.eqns:
-        inner = bodies(equation)
-        if not inner:
-            yield equation, times
-        length = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for each in inner:
-            yield from repeated_equations(each, times * length)
+class Use(NamedTuple):
+    """An equation, how often it runs, and whether any of its inputs varies."""
+
+    equation: Equation
+    times: int
+    varies: bool
+
+
+def uses(body: Body, varies: Sequence[bool], times: int = 1) -> Iterator[Use]:
+    """Each needed equation that holds no others, given which of `body`'s inputs vary.
+
+    It serves for estimates: a while loop counts once, and a scan's carry varies if it starts so.
+    """
+    varying = {var for var, flag in zip(body.invars, varies, strict=True) if flag}
+    for equation in _needed(body):
+        flags = [not isinstance(atom, core.Literal) and atom in varying for atom in equation.invars]
+        name, results = equation.primitive.name, [any(flags)] * len(equation.outvars)
+        if not bodies(equation):
+            yield Use(equation, times, any(flags))
+        for inner in bodies(equation):
+            if name in CALLS | CUSTOM_CALLS:
+                results = [any(flags[index] for index in read) for read in inputs_read(inner)]
+            own = flags if len(flags) == len(inner.invars) else [any(flags)] * len(inner.invars)
+            yield from uses(
+                inner, own, times * (equation.params["length"] if name == "scan" else 1)
+            )
+        varying.update(var for var, flag in zip(equation.outvars, results, strict=True) if flag)
+
+
+def _needed(body: Body) -> list[Equation]:
+    """The equations that lead to a result or a side effect."""
+    wanted, needed = set(map(id, body.outvars)), []
+    for equation in reversed(body.eqns):
+        if equation.effects or not wanted.isdisjoint(map(id, equation.outvars)):
+            wanted.update(map(id, equation.invars))
+            needed.append(equation)
+    return needed[::-1]
 
 
 def all_consts(body: Body) -> Iterator[jax.Array]:
@@ -244,6 +283,11 @@ def holds_only_arrays(body: Body) -> bool:
 def calls_back(equation: Equation) -> bool:
     """Whether Python computes the equation's results. A callback that only prints has none."""
     return equation.primitive.name.endswith("_callback") and bool(equation.outvars)
+
+
+def scopes_of(equation: Equation) -> str:
+    """The names of the `jax.named_scope`s around the equation."""
+    return str(equation.source_info.name_stack)
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ A *segment* is the stretch of a task that one call of the program covers.
 """
 
 from optax_ada._engine.api import chunk_for, run, trace
-from optax_ada._engine.iteration import Iteration, Point, Stepped, typed_key
+from optax_ada._engine.iteration import CHECKSUMMED, Feed, Iteration, Point, Stepped, typed_key
 from optax_ada._engine.leaves import all_finite, fitted, inexact_leaves, settled
 from optax_ada._engine.meshes import off_mesh
 from optax_ada._engine.request import (
@@ -26,8 +26,10 @@ from optax_ada._engine.states import States
 from optax_ada._engine.store import digest
 
 __all__ = [
+    "CHECKSUMMED",
     "NEVER",
     "Arrays",
+    "Feed",
     "Group",
     "Iteration",
     "Outcome",

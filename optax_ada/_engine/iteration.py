@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import chex
 import jax
@@ -22,7 +22,25 @@ class Stepped(NamedTuple, Generic[State]):
     is_finite: jax.Array
 
 
-Step: TypeAlias = Callable[[State, jax.Array, Point, chex.ArrayTree], Stepped[State]]
+Step: TypeAlias = Callable[..., Stepped[State]]
+
+SEED = "seed"
+"""The name whose value decides a run's batches. Runs with the same one can share work."""
+
+CHECKSUMMED = "checksummed_data"
+"""The scope of a callback that only reads data whose checksum is a constant of the program."""
+
+
+class Feed(NamedTuple):
+    """Batches that the host supplies.
+
+    Attributes:
+        batch: The shapes and types of one.
+        read: `read(steps, seed)` gives a range of them, stacked. The seed is None unless traced.
+    """
+
+    batch: chex.ArrayTree
+    read: Callable[[range, int | None], chex.ArrayTree]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,10 +49,13 @@ class Iteration(Generic[State]):
 
     Attributes:
         init: The first state.
-        step: `step(state, t, point, settings)`. The settings are those of the request.
+        step: `step(state, t, point, settings)`, and last the batch if there is a feed. The
+            settings are those of the request.
         position: The arrays that must be finite when a run ends.
         observe: More to record, computed only on recorded steps, from the state before the step.
         lead: A cheaper step, which serves for the first `Schedule.lead_in` steps.
+        feed: Gives the `Feed` for some static values, or None if they need none.
+        restore: Makes what the user gets of a kept state.
     """
 
     init: Callable[[Point], State]
@@ -42,6 +63,8 @@ class Iteration(Generic[State]):
     position: Callable[[State], list[jax.Array]]
     observe: Callable[[State, Point], chex.ArrayTree] | None = None
     lead: Step[State] | None = None
+    feed: Callable[[Point], Feed | None] | None = None
+    restore: Callable[[State, Point], Any] | None = None
 
 
 def typed_key(value: Hashable) -> Hashable:

@@ -18,13 +18,17 @@ from optax_ada import _jaxpr
 from optax_ada._engine.layouts import Functions, Layout
 from optax_ada._engine.pace import Capacity
 from optax_ada._engine.request import NEVER
+from optax_ada._engine.sharing import Sharing
 
 Carry = TypeVar("Carry")
 Leaves = list[jax.Array]
 
 
 class Lanes(NamedTuple):
-    """Where each lane of a chunk stands: when its run diverged, and its state in a layout."""
+    """Where each lane of a chunk stands: when its run diverged, and its state in a layout.
+
+    An array of the state that is the same in all lanes is held once.
+    """
 
     diverged_at: jax.Array
     state: Leaves
@@ -68,6 +72,7 @@ class Loop:
 
     functions: Functions
     layout: Layout
+    sharing: Sharing
     capacity: Capacity
     blocks: Blocks
     chained: bool
@@ -78,9 +83,10 @@ class Loop:
         lanes: Lanes,
         points: Leaves,
         settings: Leaves,
+        page: Leaves,
         count: Counts,
     ) -> tuple[Lanes, Leaves, jax.Array]:
-        """Runs a segment. `points` holds arrays of shape (turns, chunk).
+        """Runs a segment. `points` holds arrays of shape (turns, chunk), and `page` the batches.
 
         Returns the lanes, buffers of shape (records, chunk, size), and each turn's `diverged_at`.
         """
@@ -90,8 +96,11 @@ class Loop:
             turn: chex.Numeric, carry: tuple[_Recording, jax.Array]
         ) -> tuple[_Recording, jax.Array]:
             recording, outcomes = carry
-            point = [axis[turn] for axis in points]
-            recording, outcome = _Turn(self, consts, point, settings, count).run(recording)
+            point = [
+                axis[turn] if varies else axis[turn, 0]
+                for axis, varies in zip(points, self.sharing.point, strict=True)
+            ]
+            recording, outcome = _Turn(self, consts, point, settings, page, count).run(recording)
             return recording, lax.dynamic_update_index_in_dim(outcomes, outcome, turn, 0)
 
         # One spare slot takes the writes of the steps after the last recorded one.
@@ -116,10 +125,11 @@ class _Turn:
     consts: Sequence[Leaves]
     point: Leaves
     settings: Leaves
+    page: Leaves
     count: Counts
 
     def run(self, recording: _Recording) -> tuple[_Recording, jax.Array]:
-        functions, count = self.loop.functions, self.count
+        functions, sharing, count = self.loop.functions, self.loop.sharing, self.count
         lanes = lax.cond(count.start == 0, self._begun, lambda lanes: lanes, recording.lanes)
         start = count.start
         if functions.lead or self.loop.blocks.skips_transient:
@@ -129,21 +139,29 @@ class _Turn:
             lanes = self._repeat(count.start, start, lambda *args: step(*args)[0], lanes)
         lanes, buffers, slot = self._record(start, recording._replace(lanes=lanes))
         # The position is checked only when a run ends, so that no result depends on the pace.
-        (finite,) = self._call(functions.ends_finite, lanes.state, [], [])
+        (finite,) = self._call(functions.ends_finite, lanes.state, sharing.state)
         outcome = _marked(lanes.diverged_at, finite | (count.stop < count.steps), count.stop)
         # The next run of a chain must know of it. A run that is continued later must not.
         diverged_at = outcome if self.loop.chained else lanes.diverged_at
         return _Recording(Lanes(diverged_at, lanes.state), buffers, slot), outcome
 
     def _call(
-        self, function: _jaxpr.Function, state: Leaves, shared: Leaves, point: Leaves
+        self,
+        function: _jaxpr.Function,
+        args: Leaves,
+        args_vary: Sequence[bool],
+        first_results_vary: tuple[bool, ...] = (),
     ) -> Leaves:
-        index = [each is function for each in self.loop.functions].index(True)
-        return self.loop.layout.evaluate(function, self.consts[index], state, shared, point)
+        consts = self.consts[[each is function for each in self.loop.functions].index(True)]
+        rest = (True,) * (len(function.body.outvars) - len(first_results_vary))
+        return self.loop.layout.evaluate(
+            function, consts, args, args_vary, first_results_vary + rest
+        )
 
     def _begun(self, lanes: Lanes) -> Lanes:
         """The lanes at step 0. A chain keeps its state, unless the run before it diverged."""
-        state = self._call(self.loop.functions.init, [], [], self.point)
+        sharing = self.loop.sharing
+        state = self._call(self.loop.functions.init, self.point, sharing.point, sharing.state)
         if self.loop.chained:
             afresh = lanes.diverged_at != NEVER
             state = [
@@ -155,8 +173,10 @@ class _Turn:
     def _stepped(
         self, step: _jaxpr.Function, t: jax.Array, active: jax.Array | None, lanes: Lanes
     ) -> tuple[Lanes, Leaves]:
+        batch = [array[lax.rem(t, jnp.int32(len(array)))] for array in self.page]
+        args, sharing = [*lanes.state, t, *self.settings, *batch, *self.point], self.loop.sharing
         *results, was_finite, is_finite = self._call(
-            step, lanes.state, [t, *self.settings], self.point
+            step, args, sharing.arguments(step), sharing.state
         )
         state, seen = results[: len(lanes.state)], results[len(lanes.state) :]
         new = Lanes(_marked(_marked(lanes.diverged_at, was_finite, t), is_finite, t + 1), state)
@@ -173,7 +193,8 @@ class _Turn:
         function, layout = self.loop.functions.observe, self.loop.layout
 
         def observe() -> Leaves:
-            return list(map(layout.leave, self._call(function, lanes.state, [], self.point)))
+            args, vary = lanes.state + self.point, self.loop.sharing.arguments(function)
+            return list(map(layout.leave, self._call(function, args, vary)))
 
         blanks = [_zeros((layout.chunk,), spec) for spec in jax.tree.leaves(function.result)]
         if not blanks or self.loop.blocks.observes_always:

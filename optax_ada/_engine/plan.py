@@ -21,20 +21,24 @@ _VECTOR_ELEMENTS = 2**15
 _CACHED_ELEMENTS = 12_000
 _CPU_MEMORY = 2**29
 # Starting an operation takes about as long as computing this many of its elements.
-_ELEMENTS_IN_A_START = 300
+_CPU_START, _GPU_START = 300, 10**6
+# Lanes are added until their own work is this many times the work that they share.
+_OWN_OVER_SHARED = 4
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
 
 
 class Plan(NamedTuple):
     """Independent tasks. In a task, each of `chunk` lanes does up to `depth` runs in turn.
 
-    A lane's runs are consecutive if they are `chained`. Otherwise a turn's runs are.
+    A lane's runs are consecutive if they are `chained`. Otherwise a turn's runs are. If the
+    runs are divided `by_seed`, each seed's runs have tasks of their own, and share their batches.
     """
 
     size: int
     chunk: int
     depth: int
     chained: bool
+    by_seed: bool = False
 
     @property
     def tasks(self) -> int:
@@ -66,33 +70,43 @@ def depth_for(size: int, chunk: int) -> int:
     return math.ceil(size / (chunk * max(_LEAST_TASKS, _TASKS_PER_WORKER * all_workers())))
 
 
-def chunk_size(cost: Cost, device: jax.Device, lanes: int, every: int) -> int:
-    """The runs side by side, if there is work for so many `lanes`.
+def chunk_size(cost: Cost, device: jax.Device, lanes: int, every: int, seeds: int = 1) -> int:
+    """The runs side by side, if there is work for so many `lanes` in each of so many `seeds`.
 
     It is a power of two, so that a few programs serve all counts. It does not depend on the
     number of steps, so a longer run repeats a shorter one bit for bit.
     """
     workers = all_workers()
     if device.platform != "cpu":
-        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) // 2
-        most = min(_GPU_ELEMENTS // cost.live, _GPU_MOST_LANES, memory // cost.peak_bytes)
-        return power_of_two_within(min(most, 2 * math.ceil(lanes / workers) - 1))
+        memory = settings.memory_of(device) // 2 - cost.shared_bytes
+        most = min(_GPU_ELEMENTS // cost.live, _GPU_MOST_LANES, max(memory, 0) // cost.peak_bytes)
+        each = math.ceil(lanes / math.ceil(workers / seeds))
+        return power_of_two_within(min(most, 2 * each - 1))
     if cost.is_small:
         least = LEAST_VECTOR * (2 if cost.live <= _CACHED_ELEMENTS else 1)
         most = np.clip(_VECTOR_ELEMENTS // cost.live, least, _CPU_MOST_LANES)
     else:
-        most = np.clip(_CPU_ELEMENTS // cost.live, 1, _MOST_LANES_FIRST)
+        repays = _OWN_OVER_SHARED * cost.step.shared_elements / (cost.step.elements + 1)
+        cached = np.clip(_CPU_ELEMENTS // cost.live, 1, _MOST_LANES_FIRST)
+        most = max(cached, min(int(repays), _CPU_MOST_LANES))
     most = power_of_two_within(min(int(most), _CPU_MEMORY // cost.peak_bytes))
-    operations, elements = cost.each_step(1 / every)
-
-    def time(chunk: int) -> float:
-        rounds = math.ceil(lanes / (chunk * workers))
-        speed = 2 if cost.is_small and chunk >= LEAST_VECTOR else 1
-        return rounds * (operations * _ELEMENTS_IN_A_START + chunk * elements / speed)
-
     if lanes >= 4 * most * workers:
         return most
-    return min((1 << power for power in range(most.bit_length())), key=time)
+    chunks = (1 << power for power in range(most.bit_length()))
+    return min(chunks, key=lambda chunk: duration(cost, device, chunk, lanes, every, seeds))
+
+
+def duration(
+    cost: Cost, device: jax.Device, chunk: int, lanes: int, every: int, seeds: int
+) -> float:
+    """About how long one step of all the runs takes, counted in array elements."""
+    operations, elements, shared = cost.each_step(1 / every)
+    is_cpu, workers = device.platform == "cpu", all_workers()
+    tasks = seeds * math.ceil(lanes / chunk)
+    speed = 2 if is_cpu and cost.is_small and chunk >= LEAST_VECTOR else 1
+    own = operations * (_CPU_START if is_cpu else _GPU_START) + chunk * elements / speed
+    # Where shared work matters it is large, and XLA spreads it over the cores that have no task.
+    return math.ceil(tasks / workers) * own + tasks * shared / workers
 
 
 def power_of_two_within(limit: int) -> int:

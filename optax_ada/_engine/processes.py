@@ -31,7 +31,7 @@ def agreed(plans: Sequence[Plan], stored: bool) -> list[Plan]:
     """Hosts may differ in cores or memory. A plan from a folder wins, or else the first host's."""
     if jax.process_count() == 1:
         return list(plans)
-    own = np.array([[stored, plan.chunk, plan.depth] for plan in plans], np.int32)
+    own = np.array([[stored, plan.chunk, plan.depth, plan.by_seed] for plan in plans], np.int32)
     offers = multihost_utils.process_allgather(own)
     from_folders = offers[offers[:, 0, 0] > 0]
     if (from_folders != from_folders[:1]).any():
@@ -41,8 +41,8 @@ def agreed(plans: Sequence[Plan], stored: bool) -> list[Plan]:
         )
     chosen = (from_folders if len(from_folders) else offers)[0].tolist()
     return [
-        plan._replace(chunk=chunk, depth=depth)
-        for plan, (_, chunk, depth) in zip(plans, chosen, strict=True)
+        plan._replace(chunk=chunk, depth=depth, by_seed=bool(by_seed))
+        for plan, (_, chunk, depth, by_seed) in zip(plans, chosen, strict=True)
     ]
 
 

@@ -1,6 +1,7 @@
 """Compiles a system's loop, and moves arrays to it and from it."""
 
 import math
+import os
 import weakref
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ada import _jaxpr
-from optax_ada._engine import layouts, settings
+from optax_ada._engine import feeding, layouts, settings
 from optax_ada._engine.leaves import nbytes, packed, unpacked
 from optax_ada._engine.loop import Blocks, Counts, Lanes, Loop
 from optax_ada._engine.pace import Capacity, Pace, Segment
@@ -19,17 +20,6 @@ from optax_ada._engine.plan import Plan, power_of_two_within
 from optax_ada._engine.request import Arrays, Schedule
 from optax_ada._engine.tracing import Traced
 
-_XLA_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        # Higher levels unroll loops, which doubles the compile time and gains nothing here.
-        "xla_backend_optimization_level": 1,
-        "xla_cpu_prefer_vector_width": 512,
-        # Each core has a chunk of its own, so splitting a loop between cores only adds waiting.
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    },
-    # Atomic sums, and kernels chosen by timing, would change the bits from call to call.
-    "gpu": {"xla_gpu_deterministic_ops": True},
-}
 _CPU_BUFFER_BYTES, _GPU_BUFFER_BYTES = 2**21, 2**26
 _MOST_RECORDS = 8192
 _MOST_TURNS, _MOST_POINTS = 256, 2**15
@@ -50,6 +40,7 @@ class Shape(NamedTuple):
     turns: int
     blocks: Blocks
     chained: bool
+    by_seed: bool
 
 
 class Advanced(NamedTuple):
@@ -62,26 +53,40 @@ class Advanced(NamedTuple):
 
 def program_for(traced: Traced, plan: Plan, schedule: Schedule) -> "Program":
     turns = 1 if plan.depth == 1 else max(min(_MOST_TURNS, _MOST_POINTS // plan.chunk), 1)
-    shape = Shape(plan.chunk, turns, _blocks(traced, plan.chunk, schedule), plan.chained)
+    shape = Shape(plan.chunk, turns, _blocks(traced, plan, schedule), plan.chained, plan.by_seed)
     programs = _programs.setdefault(traced, {})
     if shape not in programs:
         programs[shape] = Program(traced, shape)
     return programs[shape]
 
 
-def _blocks(traced: Traced, chunk: int, schedule: Schedule) -> Blocks:
+def _blocks(traced: Traced, plan: Plan, schedule: Schedule) -> Blocks:
     # A masked step would still print, or call back.
     if traced.platform == "cpu" or not traced.functions.are_plain:
         return Blocks()
     observes = bool(jax.tree.leaves(traced.functions.observe.result))
     always = not observes or schedule.every == 1
     stretch = min(schedule.length if always else schedule.every, 8 * _LONGEST_BLOCK)
-    most = np.clip(
-        _ELEMENTS_IN_A_BLOCK // (chunk * traced.cost.step.elements + 1), 1, _LONGEST_BLOCK
-    )
+    if traced.feed:
+        stretch = min(stretch, feeding.page_length(traced.feed))
+    _, elements, shared = traced.shared(plan.by_seed, plan.chained)[1].step
+    most = np.clip(_ELEMENTS_IN_A_BLOCK // (plan.chunk * elements + shared + 1), 1, _LONGEST_BLOCK)
     # Blocks of equal length mask the fewest steps.
     length = math.ceil(stretch / math.ceil(stretch / most))
     return Blocks(length, always, observes and schedule.transient > schedule.start)
+
+
+def _xla_options(platform: str, mostly_shared: bool) -> dict[str, Any]:
+    if platform == "cpu":
+        # Higher levels unroll loops, which doubles the compile time and gains nothing here.
+        options = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+        # Where each core has a chunk of its own, splitting a loop between cores only adds waiting.
+        serial = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        return options if mostly_shared else options | serial
+    # Atomic sums, and kernels chosen by timing, would change the bits from call to call.
+    name = "xla_gpu_deterministic_ops"
+    user_chose = name in os.environ.get("XLA_FLAGS", "")
+    return {name: True} if platform == "gpu" and not user_chose else {}
 
 
 class Program:
@@ -89,25 +94,38 @@ class Program:
 
     def __init__(self, traced: Traced, shape: Shape):
         # The trace itself is not held, so that it and its programs go when the system does.
-        self._lane, self._cost, self._cpu = traced.lane, traced.cost, traced.platform == "cpu"
+        sharing, self._cost = traced.shared(shape.by_seed, shape.chained)
+        self._lane, self._cpu = traced.lane, traced.platform == "cpu"
+        self._varies = True, *sharing.state
         self._inputs = jax.tree.leaves(traced.point), jax.tree.leaves(traced.settings)
         self._record = jax.tree.leaves(traced.record)
-        self._options = _XLA_OPTIONS.get(traced.platform)
-        self.chunk = shape.chunk
+        self.chunk, (_, elements, shared) = shape.chunk, self._cost.step
+        mostly_shared = shared > self.chunk * elements and not self._cost.is_small
+        self.options = _xla_options(traced.platform, mostly_shared)
         buffer = _CPU_BUFFER_BYTES if self._cpu else _GPU_BUFFER_BYTES
         records = min(max(buffer // (self.chunk * max(nbytes(self._record), 1)), 1), _MOST_RECORDS)
-        layout = layouts.choose(traced.functions, traced.platform, self.chunk, traced.cost.is_small)
+        self._page = []
+        if traced.feed:
+            length = feeding.page_length(traced.feed)
+            records = min(records, length)
+            self._page = [((length, *x.shape), x.dtype) for x in jax.tree.leaves(traced.feed.batch)]
+        layout = layouts.choose(traced.functions, traced.platform, self.chunk, self._cost.is_small)
+        self._held = [
+            (layout.shape(leaf.shape) if varies else leaf.shape, leaf.dtype)
+            for leaf, varies in zip(self._lane, self._varies, strict=True)
+        ]
         capacity = Capacity(min(shape.turns, records), records)
-        self._loop = Loop(traced.functions, layout, capacity, shape.blocks, shape.chained)
+        self._loop = Loop(traced.functions, layout, sharing, capacity, shape.blocks, shape.chained)
         self._compiled: dict[jax.Device, futures.Future[jax.stages.Compiled]] = {}
         self._paces: dict[Schedule, Pace] = {}
 
     def pace(self, schedule: Schedule) -> Pace:
         """It is kept, so that a repeated call starts at full speed."""
         if schedule not in self._paces:
-            operations, elements = self._cost.each_step(1 / schedule.every)
+            operations, elements, shared = self._cost.each_step(1 / schedule.every)
             guess = min(
-                _QUICK_ELEMENTS / (self.chunk * elements + 1), _QUICK_OPERATIONS / (operations + 1)
+                _QUICK_ELEMENTS / (self.chunk * elements + shared + 1),
+                _QUICK_OPERATIONS / (operations + 1),
             )
             # The trace does not say how long a while loop or a callback takes.
             foreseen = self._loop.functions.are_predictable
@@ -120,7 +138,7 @@ class Program:
         """The whole loop. Its `lower().as_text()` is what XLA gets."""
         sharding = jax.sharding.make_single_device_sharding(device)
 
-        def spec(shape: tuple[int, ...], dtype: chex.ArrayDType) -> jax.ShapeDtypeStruct:
+        def spec(shape: tuple[int, ...], dtype: chex.ArrayDType) -> Any:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
         loop, (point, shared) = self._loop, self._inputs
@@ -128,14 +146,13 @@ class Program:
             [spec(_jaxpr.shape_of(var), _jaxpr.dtype_of(var)) for var in function.body.constvars]
             for function in loop.functions
         ]
-        first, *state = jax.tree.map(
-            lambda leaf: spec(loop.layout.shape(leaf.shape), leaf.dtype), self._lane
-        )
+        first, *state = (spec(*each) for each in self._held)
         return jax.jit(loop.advance, donate_argnums=1).trace(
             consts,
             Lanes(first, state),
             [spec((loop.capacity.turns, self.chunk), axis.dtype) for axis in point],
             [spec(leaf.shape, leaf.dtype) for leaf in shared],
+            [spec(*each) for each in self._page],
             Counts._make(spec((), np.int32) for _ in Counts._fields),
         )
 
@@ -144,7 +161,7 @@ class Program:
         if device not in self._compiled:
             # Lowered here, because JAX's settings belong to the calling thread.
             self._compiled[device] = _compiler.submit(
-                self.trace(device).lower().compile, self._options
+                self.trace(device).lower().compile, self.options
             )
         consts = self._loop.functions.consts_on(device)
         shared = jax.tree.leaves(shared)
@@ -164,23 +181,25 @@ class Placed(NamedTuple):
         """Puts lanes on the device. Blank ones count as diverged, so that even a chain inits."""
         program, layout = self.program, self.program._loop.layout
         if rows is not None:
-            leaves = list(map(layout.enter, unpacked(rows, program._lane)))
-            first, *state = self._sent(leaves)
+            leaves = zip(unpacked(rows, program._lane), program._varies, strict=True)
+            first, *state = self._sent([layout.enter(x) if own else x[0] for x, own in leaves])
         elif program._cpu:
-            first, *state = (
-                np.zeros(layout.shape(leaf.shape), leaf.dtype) for leaf in program._lane
-            )
+            first, *state = (np.zeros(*each) for each in program._held)
         else:
-            first, *state = (
-                jnp.zeros(layout.shape(leaf.shape), leaf.dtype, device=self.device)
-                for leaf in program._lane
-            )
+            first, *state = (jnp.zeros(*each, device=self.device) for each in program._held)
         return Lanes(first, state)
 
     def leave(self, lanes: Lanes) -> np.ndarray:
         """Copies lanes to the host."""
-        leave = self.program._loop.layout.leave
-        return packed([leave(to_host(leaf)) for leaf in (lanes.diverged_at, *lanes.state)])
+        program, arrays = self.program, map(to_host, (lanes.diverged_at, *lanes.state))
+        return packed(
+            [
+                program._loop.layout.leave(x)
+                if own
+                else np.broadcast_to(x, (program.chunk, *x.shape))
+                for x, own in zip(arrays, program._varies, strict=True)
+            ]
+        )
 
     def points(self, values: Arrays) -> list[chex.Array]:
         """The traced values of some turns, as the program takes them."""
@@ -189,7 +208,12 @@ class Placed(NamedTuple):
         return self._sent(axes)
 
     def advance(
-        self, lanes: Lanes, points: list[chex.Array], segment: Segment, schedule: Schedule
+        self,
+        lanes: Lanes,
+        points: list[chex.Array],
+        page: list[np.ndarray],
+        segment: Segment,
+        schedule: Schedule,
     ) -> Advanced:
         """Runs a segment, consuming `lanes`."""
         _, turns, start, stop = segment
@@ -203,7 +227,12 @@ class Placed(NamedTuple):
             schedule.lead_in,
         )
         lanes, buffers, outcomes = self.compiled.result()(
-            self.consts, lanes, points, self.settings, Counts._make(map(np.int32, counts))
+            self.consts,
+            lanes,
+            points,
+            self.settings,
+            self._sent(page),
+            Counts._make(map(np.int32, counts)),
         )
         columns = schedule.columns(start, stop)
         shape = turns, columns.stop - columns.start, self.program.chunk

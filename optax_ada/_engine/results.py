@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optax_ada._engine import memory, settings
+from optax_ada._engine import limits, settings
 from optax_ada._engine.leaves import nbytes
 from optax_ada._engine.request import NEVER, Arrays, Group, Recorder, Records, Request
 from optax_ada._engine.tracing import Traced
@@ -43,7 +43,7 @@ def blank_records(traced: Traced, runs: int, records: int) -> list[np.ndarray]:
 def allocate(
     request: Request, recorder: Recorder, groups: Sequence[Group], traces: Sequence[Traced]
 ) -> Results:
-    """Makes room for the results, or says that they would not fit."""
+    """Allocates the results, or says that they would not fit."""
     runs, schedule = request.points.size, request.schedule
     count = len(schedule.recorded)
     spare = recorder.spare_bytes
@@ -86,7 +86,7 @@ def _zeros(runs: int, spec: jax.ShapeDtypeStruct, summarizes: bool) -> np.ndarra
 
 
 def _require(needed: int, what: str, remedy: str) -> None:
-    if needed > _UNCHECKED_BYTES and needed > (available := memory.available_bytes()):
+    if needed > _UNCHECKED_BYTES and needed > (available := limits.available_bytes()):
         raise MemoryError(
             f"{what} needs {needed / 2**30:,.1f} GiB, and {available / 2**30:.1f} GiB of memory "
             f"is free. {remedy}"

@@ -11,6 +11,8 @@ from typing import Protocol
 import jax
 
 from optax_ada._engine import settings
+from optax_ada._engine.loop import Lanes
+from optax_ada._engine.program import Placed
 from optax_ada._engine.task import Task
 
 _REFRESH_SECONDS = 0.1
@@ -103,22 +105,34 @@ class _Crew:
         save_at, loaded, points = time.monotonic() + _SAVE_SECONDS, None, []
         stopping = self.stop.is_set()
         while not stopping:
-            segment = pace.next(task.clock, keep if keep and task.clock < keep else goal)
+            try:
+                page, until = task.page(keep if keep and task.clock < keep else goal)
+            except Exception:
+                # The steps before a loader's error are sound, so the next call need not redo them.
+                if task.clock:
+                    self._pause(task, placed, lanes)
+                raise
+            segment = pace.next(task.clock, until)
             if loaded != (segment.turn, segment.turns):
                 loaded, points = (segment.turn, segment.turns), placed.points(task.values(segment))
             began = time.monotonic()
-            advanced = placed.advance(lanes, points, segment, schedule)
+            advanced = placed.advance(lanes, points, page, segment, schedule)
             pace.learn(segment, time.monotonic() - began)
             lanes = advanced.lanes
             task.file(segment, advanced)
             task.clock += segment.turns * (segment.stop - segment.start)
             if task.clock == keep:
                 task.kept[...] = placed.leave(lanes)[: len(task.kept)]
-            stopping, began = task.clock == goal or self.stop.is_set(), time.monotonic()
-            if stopping or (self.saver and began > save_at):
-                task.lanes = None if task.clock == task.length else placed.leave(lanes)
-                spent = time.monotonic() - began
-                spent += self.saver.save(task) if self.saver else 0
+            stopping = task.clock == goal or self.stop.is_set()
+            if stopping or (self.saver and time.monotonic() > save_at):
+                spent = self._pause(task, placed, lanes)
                 save_at = time.monotonic() + max(_SAVE_SECONDS, spent / _SAVE_SHARE)
         if task.clock == task.length:
             task.release()
+
+    def _pause(self, task: Task, placed: Placed, lanes: Lanes) -> float:
+        """Hands the lanes to the task, and saves it. Returns the seconds that this cost."""
+        began = time.monotonic()
+        task.lanes = None if task.clock == task.length else placed.leave(lanes)
+        spent = time.monotonic() - began
+        return spent + (self.saver.save(task) if self.saver else 0)

@@ -1,11 +1,12 @@
 """JAX's settings and devices, as the engine uses them."""
 
 import contextlib
-import os
 import re
 from collections.abc import Hashable, Iterator
 
 import jax
+
+from optax_ada._engine.limits import cores
 
 # Settings that change no trace. Any other may, so it is part of each trace's key.
 _HARMLESS = re.compile(r"(_|^)(log|logging|explain|cache|dump|traceback|guard|default_device)(_|$)")
@@ -49,10 +50,6 @@ def local_devices() -> list[jax.Device]:
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def workers() -> list[jax.Device]:
     """The device of each thread: one thread for each device, and on a CPU for each core."""
     devices = local_devices()
@@ -63,3 +60,7 @@ def workers() -> list[jax.Device]:
 def hardware() -> dict[str, str]:
     """What, besides the versions, decides how results are rounded."""
     return {"device": local_devices()[0].device_kind, "matmul_precision": matmul_precision()}
+
+
+def memory_of(device: jax.Device) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit", 2**33)

@@ -1,7 +1,7 @@
 """States kept on the host, from which runs can continue."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple
 
 import jax
@@ -13,10 +13,11 @@ from optax_ada._engine.tracing import Traced
 
 
 class Kept(NamedTuple, Generic[State]):
-    """One lane as a row of bytes, and the trace that can read it."""
+    """One lane as a row of bytes, the trace that can read it, and its run's traced values."""
 
     traced: Traced[State]
     row: np.ndarray
+    point: Mapping[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +30,16 @@ class States(Generic[State]):
     def take(self, indices: Iterable[int]) -> "States[State]":
         """Some of them. They are copied, so that the memory of the others can be freed."""
         chosen = (self.runs[index] for index in indices)
-        return States(self.step, [Kept(traced, row.copy()) for traced, row in chosen])
+        return States(self.step, [kept._replace(row=kept.row.copy()) for kept in chosen])
 
     def state(self, index: int) -> State:
         """One run's state, as the system's own pytree."""
-        traced, row = self.runs[index]
+        traced, row, point = self.runs[index]
         _, *leaves = unpacked(row[None], traced.lane)
-        return traced.unpack(jax.device_put([leaf[0] for leaf in leaves]))
+        state = traced.unpack(jax.device_put([leaf[0] for leaf in leaves]))
+        # The shortest digits give back the 0.1 that the user wrote, which float32 had rounded.
+        values = {
+            name: float(str(value)) if value.dtype.kind == "f" else value.item()
+            for name, value in point.items()
+        }
+        return traced.restore(state, {**values, **traced.static}) if traced.restore else state

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from optax_ada._engine import results
+from optax_ada._engine.feeding import Pages
 from optax_ada._engine.pace import Segment
 from optax_ada._engine.plan import Plan
 from optax_ada._engine.program import Advanced, Placed, Program
@@ -18,7 +19,7 @@ from optax_ada._engine.tracing import Traced
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlannedGroup:
-    """A group of runs, with all that its tasks share."""
+    """A group's runs, or those of one `seed` if the plan divides them so, with what they share."""
 
     request: Request
     recorder: Recorder
@@ -28,6 +29,8 @@ class PlannedGroup:
     traced: Traced
     plan: Plan
     program: Program
+    pages: Pages | None
+    seed: int | None
     _placed: dict[jax.Device, Placed] = dataclasses.field(default_factory=dict)
 
     def on(self, device: jax.Device) -> Placed:
@@ -85,6 +88,21 @@ class Task:
         if self.clock or start is None:
             return self.lanes
         return np.stack([start.runs[row].row for row in self._padded_rows(0, 1)[0]])
+
+    def page(self, goal: int) -> tuple[list[np.ndarray], int]:
+        """The batches for the next steps, and the clock up to which they reach, at most `goal`."""
+        pages, schedule = self.group.pages, self.group.request.schedule
+        if pages is None:
+            return [], goal
+        t = schedule.start + self.clock % schedule.length
+        left = min(pages.length - t % pages.length, schedule.steps - t)
+        return pages.holding(self.group.seed, t), min(self.clock + left, goal)
+
+    def batches_checksum(self) -> int:
+        """Of the batches from the host that the steps so far have used, or 0 if there are none."""
+        pages, schedule = self.group.pages, self.group.request.schedule
+        stop = schedule.start + min(self.clock, schedule.length)
+        return pages.checksum(self.group.seed, stop) if pages else 0
 
     def values(self, segment: Segment) -> Arrays:
         return self.group.request.points.take(self._padded_rows(segment.turn, segment.turns))

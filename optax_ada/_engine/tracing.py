@@ -13,10 +13,11 @@ from jax import ShapeDtypeStruct
 from optax_ada import _jaxpr
 from optax_ada._engine import layouts
 from optax_ada._engine.cost import Cost
-from optax_ada._engine.iteration import Iteration, Point, State, Step, Stepped, typed_key
+from optax_ada._engine.iteration import SEED, Iteration, Point, State, Step, Stepped, typed_key
 from optax_ada._engine.leaves import cast, fitted, is_key, nbytes, raw, steady_types
 from optax_ada._engine.meshes import without_mesh
 from optax_ada._engine.settings import trace_settings
+from optax_ada._engine.sharing import Sharing
 
 Leaves = list[jax.Array]
 Specs = Mapping[str, ShapeDtypeStruct]
@@ -44,7 +45,9 @@ class Traced(Generic[State]):
         settings: chex.ArrayTree,
         platform: str,
     ):
-        self.point, self.settings, self.platform = point, settings, platform
+        self.static, self.point, self.settings, self.platform = static, point, settings, platform
+        self.feed, self.restore = system.feed and system.feed(static), system.restore
+        batch = (self.feed.batch,) if self.feed else ()
 
         def init(values: Point) -> Leaves:
             leaves, self._structure = jax.tree.flatten(system.init({**values, **static}))
@@ -53,13 +56,13 @@ class Traced(Generic[State]):
 
         def trace_step(step: Step[State], specs: list[ShapeDtypeStruct]) -> _jaxpr.Function:
             def advance(
-                leaves: Leaves, t: jax.Array, shared: chex.ArrayTree, values: Point
+                leaves: Leaves, t: jax.Array, shared: chex.ArrayTree, batch: tuple, values: Point
             ) -> Stepped:
                 state = self.unpack(leaves)
-                new, *rest = step(state, t, {**values, **static}, shared)
+                new, *rest = step(state, t, {**values, **static}, shared, *batch)
                 return Stepped(list(map(raw, jax.tree.leaves(fitted(new, state)))), *rest)
 
-            return _trace(advance, specs, ShapeDtypeStruct((), jnp.int32), settings, point)
+            return _trace(advance, specs, ShapeDtypeStruct((), jnp.int32), settings, batch, point)
 
         def observe(leaves: Leaves, values: Point) -> chex.ArrayTree:
             return (
@@ -91,7 +94,15 @@ class Traced(Generic[State]):
             trace_step(system.lead, self.state) if system.lead else None,
         )
         self.functions = self.written.rewritten(platform)
-        self.cost = Cost.of(self.functions, self.state)
+        self._shared: dict[tuple[bool, bool], tuple[Sharing, Cost]] = {}
+
+    def shared(self, by_seed: bool, chained: bool) -> tuple[Sharing, Cost]:
+        """What a chunk's lanes share, and so what they cost. `by_seed`, they have one seed."""
+        if (by_seed, chained) not in self._shared:
+            varies = tuple(not (by_seed and name == SEED) for name in sorted(self.point))
+            sharing = Sharing.of(self.functions, varies, chained)
+            self._shared[by_seed, chained] = sharing, Cost.of(self.functions, self.state, sharing)
+        return self._shared[by_seed, chained]
 
     @property
     def lane(self) -> list[ShapeDtypeStruct]:
@@ -127,7 +138,10 @@ class Traced(Generic[State]):
 
 
 def _trace(function: Callable[..., object], *specs: object) -> _jaxpr.Function:
-    return without_mesh(_jaxpr.trace(function, *specs))
+    traced = _jaxpr.trace(function, *specs)
+    if any(isinstance(const, jax.core.Tracer) for const in traced.consts):
+        raise jax.errors.UnexpectedTracerError("A function read a value of an earlier trace.")
+    return without_mesh(traced)
 
 
 def traced(

@@ -182,9 +182,9 @@ def _scalar(value: float) -> np.ndarray:
 
 
 def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
-    def run_at(point: Point) -> Run:
+    def run_at(point: Point, *fed: object) -> Run:
         def step(state: State, t: jax.Array) -> tuple[State, Seen]:
-            new, seen = _bridge.take_step(system, point, state, t)
+            new, seen = _bridge.take_step(system, point, state, t, *fed)
             return _engine.fitted(new, state), seen
 
         def init() -> object:
@@ -200,18 +200,26 @@ def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
         state = run.init()
         return _Probed(state, probe.init(run, state))
 
-    def step(old: _Probed, t: jax.Array, point: Point, settings: object) -> Stepped[_Probed]:
-        run = run_at(point)
+    def step(
+        old: _Probed, t: jax.Array, point: Point, settings: object, *fed: object
+    ) -> Stepped[_Probed]:
+        run = run_at(point, *fed)
         state, seen, carried, evidence = probe.step(run, *old, t, settings)
         traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), run.noisy)
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
         record = _Record(evidence, scalars, traits)
         return Stepped(_Probed(state, carried), record, *_bridge.finite_flags(system, state, seen))
 
-    def lead(old: _Probed, t: jax.Array, point: Point, settings: object) -> Stepped[_Probed]:
-        state, seen, carried = probe.lead(run_at(point), *old, t, settings)
+    def lead(
+        old: _Probed, t: jax.Array, point: Point, settings: object, *fed: object
+    ) -> Stepped[_Probed]:
+        state, seen, carried = probe.lead(run_at(point, *fed), *old, t, settings)
         return Stepped(_Probed(state, carried), (), *_bridge.finite_flags(system, state, seen))
 
     return _engine.Iteration(
-        init, step, lambda probed: _bridge.position(system, probed.state), lead=lead
+        init,
+        step,
+        lambda probed: _bridge.position(system, probed.state),
+        lead=lead,
+        feed=system.training.feed if system.training else None,
     )

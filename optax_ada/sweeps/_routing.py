@@ -1,16 +1,17 @@
 """Which of the user's functions gets each name of a point."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
 
 _BY_POSITION = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-_NOT_FOR_OPTIMIZERS = {
+_HINTS = {
     "seed": " There is nothing to seed: give params as a function of a key, or give a batch_size.",
-    "batch_size": " batch_size needs data to draw batches from.",
+    "batch_size": " batch_size needs arrays as data, to draw batches from.",
 }
 
 
@@ -29,54 +30,48 @@ class Taker(Generic[Result]):
         self.required = {each.name for each in named if each.default is each.empty}
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
 
+    def share(self, point: Mapping[str, object]) -> dict[str, object]:
+        """The values that it has a parameter for, or all of them if it has `**kwargs`."""
+        return {name: point[name] for name in point if self.takes_any or name in self.names}
 
-class Router:
-    """A name goes to the optimizer if it has that parameter, and else to all others that do.
+    def call(self, values: Mapping[str, object], *args: object) -> Result:
+        """Calls the function with those of `values` that it has a parameter for."""
+        return self.function(*args, **{name: values[name] for name in self.names if name in values})
 
-    A function that requires a name always gets it. The optimizer's `**kwargs` are offered the rest.
+
+def check_taken(names: Iterable[str], takers: Sequence[Taker]) -> None:
+    """Refuses a name of the grid that none of these functions takes."""
+    __tracebackhide__ = True
+    known = [name for taker in takers for name in taker.names]
+    for name in (name for name in names if name not in known):
+        initials = [each for each in known if "".join(w[:1] for w in each.split("_")) == name]
+        close = initials or difflib.get_close_matches(name, known, 1)
+        hint = _HINTS.get(name, f" Did you mean {close[0]!r}?" if close else "")
+        offers = "; ".join(f"{t.role} takes {', '.join(t.names) or 'none'}" for t in takers)
+        raise TypeError(f"The grid has {name!r}, which no function takes.{hint} ({offers}.)")
+
+
+def share_of(
+    taker: Taker, point: Mapping[str, object], used: Collection[str], takers: Sequence[Taker]
+) -> dict[str, object]:
+    """The part of a point that one of a `training` system's `takers` gets.
+
+    The first of them is the optimizer. Training itself has `used` some names.
     """
+    optimizer, *others = takers
 
-    def __init__(self, optimizer: Taker, others: Sequence[Taker]):
-        self._optimizer, self._others = optimizer, others
+    def is_for_optimizer(name: str) -> bool:
+        if name in optimizer.names:
+            # A seed is for the weights and the batches, unless the optimizer requires it.
+            return name in optimizer.required or not (name == "seed" and name in used)
+        # An observer's default must not keep a name from training.
+        claimed = (o.required if o.role.startswith("observe") else o.names for o in others)
+        return optimizer.takes_any and name not in used and not any(name in c for c in claimed)
 
-    def call(
-        self,
-        taker: Taker[Result],
-        point: Mapping[str, object],
-        used: Collection[str],
-        *args: object,
-    ) -> Result:
-        """Calls a function with its share of `point`. Training itself has `used` some names."""
-        share = {name: point[name] for name in point if taker in self._takers(name, name in used)}
-        while True:
-            try:
-                return taker.function(*args, **share)
-            except TypeError as error:
-                # Only the call shows whether `**kwargs` lead to a function that takes a name.
-                refused = [name for name in share if f"keyword argument {name!r}" in str(error)]
-                if (
-                    not refused
-                    or self._takers(refused[0], False) == [taker]
-                    or refused[0] in taker.names
-                ):
-                    raise
-                del share[refused[0]]
+    def gets(name: str) -> bool:
+        if taker is optimizer:
+            return is_for_optimizer(name)
+        is_kept_from_it = name in optimizer.names and is_for_optimizer(name)
+        return name in taker.required or (name in taker.names and not is_kept_from_it)
 
-    def _takers(self, name: str, is_used: bool) -> list[Taker]:
-        optimizer, everyone = self._optimizer, [self._optimizer, *self._others]
-        requiring = [each for each in everyone if name in each.required]
-        # A seed is for the weights and the batches, unless the optimizer cannot do without it.
-        if name in optimizer.names and not (is_used and name == "seed"):
-            return list(dict.fromkeys([optimizer, *requiring]))
-        takers = [*requiring, *(each for each in self._others if name in each.names)]
-        if optimizer.takes_any and not (requiring or is_used):
-            return [optimizer, *takers]
-        if takers or is_used:
-            return takers
-        offers = "; ".join(
-            f"{each.role} takes {', '.join(each.names) or 'none'}" for each in everyone
-        )
-        raise TypeError(
-            f"The grid's name is an unexpected keyword argument {name!r} for every function: "
-            f"{offers}.{_NOT_FOR_OPTIMIZERS.get(name, '')}"
-        )
+    return {name: value for name, value in point.items() if gets(name)}

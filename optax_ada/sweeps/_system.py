@@ -2,48 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.typing import ArrayLike
 from numpy import typing as npt
 
-from optax_ada.sweeps._routing import Taker
+from optax_ada.sweeps._arrays import as_jax
+from optax_ada.sweeps._routing import Taker, check_taken
+
+if TYPE_CHECKING:
+    from optax_ada.sweeps._trainer import Trainer
 
 State = TypeVar("State")
-Tree = TypeVar("Tree")
 Observables = Mapping[str, ArrayLike]
 
 
-@dataclasses.dataclass(frozen=True)
-class Training:
-    """What `tune` and `dynamics` may need to know of a system that trains a model.
-
-    Attributes:
-        draws_batches: Whether the steps at this point see random batches.
-        static_names: The grid's names that change shapes.
-        loss_names: The names that the loss takes.
-        full_loss: `full_loss(state, **point)`, the loss on all the data, if the data has an end.
-        optimizer: `optimizer(**point)`, if the state is a `TrainingState`.
-    """
-
-    draws_batches: Callable[[Mapping[str, object]], bool]
-    static_names: tuple[str, ...]
-    loss_names: frozenset[str]
-    full_loss: Callable[..., jax.Array] | None
-    optimizer: Callable[..., optax.GradientTransformation] | None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class System(Generic[State]):
     """A state and a rule that advances it, both depending on a point of a grid.
 
-    The functions are traced as by `jax.jit`, once for each system, precision and set of
-    static values. Arrays that
-    they close over are passed to the compiled program, and shared by all runs.
+    The functions are traced as by `jax.jit`, once for each system, precision and set of static
+    values. Arrays that they close over are passed to the compiled program, and shared by all runs.
 
     Attributes:
         init: `init(**point) -> state`, any pytree of arrays.
@@ -73,7 +55,10 @@ class System(Generic[State]):
     check: Callable[..., object] | None = None
     noisy: bool = False
     description: str = "system"
-    training: Training | None = None
+    training: "Trainer | None" = None
+
+    def __repr__(self) -> str:
+        return f"System: {self.description}"
 
 
 def iterated_map(
@@ -93,39 +78,18 @@ def iterated_map(
     fixed = None if callable(x0) else np.array(x0)
     rule, start = Taker("f", f, 1), Taker("x0", x0 if callable(x0) else lambda: fixed, 0)
 
-    def share(taker: Taker, point: Mapping[str, object]) -> dict[str, object]:
-        return {name: point[name] for name in point if taker.takes_any or name in taker.names}
-
     def check(**point: object) -> None:
-        if unused := [
-            name for name in point if name not in share(rule, point) | share(start, point)
-        ]:
-            raise TypeError(
-                f"The grid's name is an unexpected keyword argument {unused[0]!r} for both "
-                f"functions: f takes {rule.names or 'none'}, and x0 {start.names or 'none'}."
-            )
+        __tracebackhide__ = True
+        check_taken(point.keys() - rule.share(point) - start.share(point).keys(), [rule, start])
 
     def init(**point: object) -> jax.Array:
-        return jnp.asarray(as_jax(start.function(**share(start, point))))
+        return jnp.asarray(as_jax(start.function(**start.share(point))))
 
     def step(x: jax.Array, t: jax.Array, /, **point: object) -> tuple[jax.Array, Observables]:
-        return jnp.asarray(f(x, **share(rule, point))), {"x": x}
+        return jnp.asarray(f(x, **rule.share(point))), {"x": x}
 
     return System(init, step, check=check, description=f"map {name_of(f)}")
 
 
 def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
-
-
-def as_jax(tree: Tree) -> Tree:
-    """Arrays in the current precision, for use inside a trace."""
-    # JAX remembers the rounded form of a NumPy float64 array, and reuses it in 64-bit mode.
-    return jax.tree.map(
-        lambda leaf: jnp.asarray(leaf.copy() if _is_double(leaf) else leaf),
-        tree,
-    )
-
-
-def _is_double(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.dtype in (np.float64, np.int64, np.complex128)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import chex
 import jax
@@ -11,11 +11,13 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_ada import _engine
 from optax_ada._engine import Point
-from optax_ada.sweeps import _minibatches, _updating
-from optax_ada.sweeps._routing import Router, Taker
-from optax_ada.sweeps._system import Observables, System, Training, Tree, as_jax, name_of
+from optax_ada.sweeps import _updating
+from optax_ada.sweeps._arrays import Tree, as_jax, snapshot
+from optax_ada.sweeps._data import Batch, Data
+from optax_ada.sweeps._routing import Taker, share_of
+from optax_ada.sweeps._system import Observables, System, name_of
+from optax_ada.sweeps._trainer import Observe, Trainer
 
 Result = TypeVar("Result")
 
@@ -42,7 +44,7 @@ def training(
     *,
     data: object = None,
     batch_size: int | None = None,
-    observe: Callable[..., Observables] | Mapping[str, Callable[..., ArrayLike]] | None = None,
+    observe: Observe = None,
     model_state: object = None,
 ) -> System[TrainingState]:
     """The system that trains `params`, observed as `loss`: the loss before each update.
@@ -52,15 +54,19 @@ def training(
 
     Args:
         loss_fn: `loss_fn(params)`, or `loss_fn(params, batch)` with `data`. Returns a scalar.
+            A further parameter `key` gets a new PRNG key at each step, from the seed.
         params: A pytree of arrays, or a function of a PRNG key that returns one. A function, or
             a `batch_size`, lets the grid have an axis `seed` (0 without one). It seeds the weights
             and the minibatches, and is not passed to `optimizer`.
         optimizer: `optimizer(**point)` returns any Optax transformation.
-        data: An array, or a pytree of arrays with one example in each row.
+        data: An array, or a pytree of arrays with one example in each row. A memmap, or an h5py or
+            zarr array, is read a batch at a time. Or a function that gives the batch of a step: it
+            is called on the host with an int, and with `seed` if it has that parameter.
         batch_size: Rows in each step, from shuffled epochs that depend on the seed alone. By
             default each step gets all of `data`. A grid may have an axis `batch_size` instead.
         observe: More observables, computed only on recorded steps, before the update:
-            `{name: function of params}`, or one function of `params` that returns a dict.
+            `{name: function of params}`, or one function of `params` that returns a dict. A
+            further parameter `opt_state` gets the optimizer's state.
         model_state: What a model changes but does not train, such as batch statistics or a
             dropout key: a pytree, or a function of a PRNG key. `loss_fn` and `observe` then take
             it as their last argument, and `loss_fn` returns `(loss, new_model_state)`.
@@ -78,88 +84,58 @@ def training(
             "optimizer must be a function of the grid's values, such as optax_ada.amsgrad or "
             f"lambda learning_rate: optax.chain(...); got a {type(optimizer).__name__}."
         )
-    trainer = _Trainer(loss_fn, params, optimizer, data, batch_size, observe, model_state)
-    return System(
-        trainer.init,
-        trainer.step,
-        training=Training(
-            trainer.draws_batches,
-            () if data is None else ("batch_size",),
-            frozenset(trainer._loss.names),
-            trainer.full_loss,
-            trainer.optimizer,
-        ),
-        observe=None if observe is None else trainer.observe,
-        position=lambda state: state.params,
-        check=trainer.check,
-        noisy=trainer.draws_batches({}),
-        description=f"training of {name_of(loss_fn)} by {name_of(optimizer)}"
-        + ("" if batch_size is None else f" in batches of {batch_size}"),
+    trainer = _LossAndOptimizer(
+        loss_fn, params, optimizer, Data(data, batch_size), observe, model_state
     )
+    batches = "" if batch_size is None else f" in batches of {batch_size}"
+    description = f"training of {name_of(loss_fn)} by {name_of(optimizer)}{batches}"
+    return trainer.as_system(description, noisy="key" in trainer.loss_names)
 
 
-class _Trainer:
-    """The functions of a `training` system."""
-
+class _LossAndOptimizer(Trainer[TrainingState]):
     def __init__(
         self,
         loss_fn: Callable[..., chex.ArrayTree],
         params: object,
         optimizer: Callable[..., optax.GradientTransformation],
-        data: object,
-        batch_size: int | None,
-        observe: Callable[..., Observables] | Mapping[str, Callable[..., ArrayLike]] | None,
+        data: Data,
+        observe: Observe,
         model_state: object,
     ):
-        self._data = _snapshot(_minibatches.as_arrays(data))
-        self._batch_size = _minibatches.checked_batch_size(self._data, batch_size)
         self._stateful = model_state is not None
-        self._has_random_start = _is_function(params) or _is_function(model_state)
-        self._optimizer = Taker("optimizer", optimizer, 0)
-        self._loss = Taker("loss_fn", loss_fn, 1 + (data is not None) + self._stateful)
+        super().__init__(data, observe, 1 + self._stateful)
+        self._loss = Taker("loss_fn", loss_fn, 1 + data.is_given + self._stateful)
         self._params = _of_key("params", params, _trainable)
-        self._model_state = _of_key("model_state", model_state, _snapshot)
-        # A single function gives all the observables, and so has no name.
-        observers = {None: observe} if callable(observe) else dict(observe or {})
-        self._observers: dict[str | None, Taker] = {
-            name: Taker(
-                "observe" if name is None else f"observe[{name!r}]", function, 1 + self._stateful
-            )
-            for name, function in observers.items()
-        }
-        starters = [each for each in (self._params, self._model_state) if isinstance(each, Taker)]
-        self._router = Router(self._optimizer, [self._loss, *starters, *self._observers.values()])
+        self._model_state = _of_key("model_state", model_state, snapshot)
+        self._starters = [x for x in (self._params, self._model_state) if isinstance(x, Taker)]
+        self.takers = [Taker("optimizer", optimizer, 0), self._loss, *self._starters]
+        self.takers += self.observers.values()
+        self.loss_names, self.optimizer = frozenset(self._loss.names), self._optimizer
 
-    def check(self, /, **point: object) -> None:
-        if not jnp.issubdtype(dtype := jnp.result_type(self._seed(point)), jnp.integer):
-            raise TypeError(f"The grid's seed must hold integers; got {dtype}.")
-        self.optimizer(**point)
+    def is_seeded(self, point: Point) -> bool:
+        return bool(self._starters) or "key" in self.loss_names or super().is_seeded(point)
 
-    def optimizer(self, /, **point: object) -> optax.GradientTransformation:
-        return self._call(self._optimizer, point)
+    def check(self, point: Point) -> None:
+        self._optimizer(**point)
 
-    def draws_batches(self, point: Point) -> bool:
-        size = self._batch_size_at(point)
-        return size is not None and size < _minibatches.count_rows(self._data)
+    def position(self, state: TrainingState) -> object:
+        return state.params
 
     def init(self, /, **point: object) -> TrainingState:
-        def first(
-            source: Taker | chex.ArrayTree, prepare: Callable[[Tree], Tree]
-        ) -> chex.ArrayTree:
+        def first(name: str, source: Any, prepare: Callable[[Tree], Tree]) -> chex.ArrayTree:
             if isinstance(source, Taker):
-                source = prepare(self._call(source, point, jax.random.key(self._seed(point))))
-            return as_jax(source)
+                source = prepare(self._call(source, point, _seed_key(point)))
+            return as_jax(source, name)
 
-        weights = first(self._params, _trainable)
-        opt_state = _updating.init(self.optimizer(**point), weights)
-        return TrainingState(weights, opt_state, first(self._model_state, _snapshot))
+        weights = first("params", self._params, _trainable)
+        opt_state = _updating.init(self._optimizer(**point), weights)
+        return TrainingState(weights, opt_state, first("model_state", self._model_state, snapshot))
 
-    def step(
-        self, state: TrainingState, t: jax.Array, /, **point: object
+    def train(
+        self, state: TrainingState, t: jax.Array, batch: Batch, point: Point
     ) -> tuple[TrainingState, Observables]:
-        tx = self.optimizer(**point)
-        batch = _minibatches.batch_at(self._data, self._batch_size_at(point), t, self._seed(point))
-        objective = functools.partial(self._evaluate, point, batch, state.model_state)
+        tx = self._optimizer(**point)
+        objective = functools.partial(self._evaluate, point, t, batch, state.model_state)
         (loss, model_state), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
         opt_state = _updating.with_own_hyperparameters(tx, state.params, state.opt_state, t)
         weights, opt_state = _updating.update(
@@ -167,50 +143,53 @@ class _Trainer:
         )
         return TrainingState(weights, opt_state, model_state), {"loss": loss}
 
-    def full_loss(self, state: TrainingState, /, **point: object) -> jax.Array:
-        batch = _minibatches.batch_at(self._data, None, 0, 0)
-        return self._evaluate(point, batch, state.model_state, state.params)[0]
+    def loss(self, state: TrainingState, batch: Batch, point: Point) -> jax.Array:
+        return self._evaluate(point, 0, batch, state.model_state, state.params)[0]
 
-    def observe(self, state: TrainingState, /, **point: object) -> Observables:
+    def observed(self, observer: Taker, state: TrainingState, point: Point) -> object:
         arguments = (state.params, state.model_state)[: 1 + self._stateful]
-        seen = {
-            name: self._call(taker, point, *arguments) for name, taker in self._observers.items()
-        }
-        return seen.get(None, seen)
+        extra = {"opt_state": state.opt_state} if "opt_state" in observer.names else {}
+        return self._call(observer, point, *arguments, **extra)
+
+    def _optimizer(self, /, **point: object) -> optax.GradientTransformation:
+        return self._call(self.takers[0], point)
 
     def _evaluate(
         self,
         point: Point,
-        batch: tuple[chex.ArrayTree, ...],
+        t: ArrayLike,
+        batch: Batch,
         model_state: chex.ArrayTree,
         weights: optax.Params,
     ) -> tuple[jax.Array, chex.ArrayTree]:
-        result = self._call(self._loss, point, weights, *batch, *[model_state] * self._stateful)
+        extra = {"key": _step_key(point, t)} if "key" in self.loss_names else {}
+        arguments = weights, *batch, *[model_state] * self._stateful
+        result = self._call(self._loss, point, *arguments, **extra)
         if self._stateful and not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("With model_state, loss_fn must return (loss, new_model_state).")
         loss, model_state = result if self._stateful else (result, None)
+        if isinstance(loss, tuple | Mapping):
+            raise TypeError(
+                f"loss_fn must return a scalar loss; got a {type(loss).__name__}. To record "
+                "metrics beside the loss, give your own training step to sweeps.from_step."
+            )
         if getattr(loss, "shape", None) != ():
             got = f"shape {loss.shape}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
             raise TypeError(f"loss_fn must return a scalar loss, such as a mean; got {got}.")
         return loss, model_state
 
-    def _call(self, taker: Taker[Result], point: Point, *args: object) -> Result:
-        used = ["seed"] * self._is_seeded(point) + ["batch_size"] * (self._data is not None)
-        return self._router.call(taker, point, used, *args)
+    def _call(self, taker: Taker[Result], point: Point, *args: object, **extra: object) -> Result:
+        share = share_of(taker, point, self.used_names(point), self.takers)
+        return taker.function(*args, **extra | share)
 
-    def _batch_size_at(self, point: Point) -> int | None:
-        if self._data is None or "batch_size" not in point:
-            return self._batch_size
-        return _minibatches.checked_batch_size(self._data, point["batch_size"])
 
-    def _is_seeded(self, point: Point) -> bool:
-        has_batches = self._batch_size is not None or (
-            self._data is not None and "batch_size" in point
-        )
-        return self._has_random_start or has_batches
+def _seed_key(point: Point) -> jax.Array:
+    return jax.random.key(cast(ArrayLike, point.get("seed", 0)))
 
-    def _seed(self, point: Point) -> ArrayLike:
-        return cast(ArrayLike, point.get("seed", 0)) if self._is_seeded(point) else 0
+
+def _step_key(point: Point, t: ArrayLike) -> jax.Array:
+    # Folding in a small number gives a key that `split` gives too, and so one of the weights' own.
+    return jax.random.fold_in(jax.random.fold_in(_seed_key(point), 2**31 - 1), t)
 
 
 def _is_function(value: object) -> bool:
@@ -221,18 +200,6 @@ def _is_function(value: object) -> bool:
 def _of_key(role: str, value: Tree, prepare: Callable[[Tree], Tree]) -> Taker | chex.ArrayTree:
     """A function of a key, or else the fixed arrays."""
     return Taker(role, value, 1) if callable(value) and _is_function(value) else prepare(value)
-
-
-def _snapshot(tree: Tree) -> Tree:
-    """Copies the NumPy arrays and containers, which the caller could later change.
-
-    Sharded arrays move to the host.
-    """
-
-    def own(leaf: object) -> object:
-        return leaf.copy() if isinstance(leaf, np.ndarray) else _engine.off_mesh(leaf)
-
-    return jax.tree.map(own, tree)
 
 
 def _trainable(params: Tree) -> Tree:
@@ -249,4 +216,4 @@ def _trainable(params: Tree) -> Tree:
 
     if not jax.tree.leaves(params):
         raise ValueError("params holds no arrays.")
-    return _snapshot(jax.tree.map_with_path(as_float, params))
+    return snapshot(jax.tree.map_with_path(as_float, params))

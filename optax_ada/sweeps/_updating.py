@@ -17,6 +17,11 @@ class WithSlowWeights(NamedTuple):
 
 def init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
     state = tx.init(params)
+    if _holds(state, _is_private):
+        raise TypeError(
+            "Differentially private aggregation needs a gradient for each example, and `training` "
+            "computes their mean. Give your own training step to sweeps.from_step."
+        )
     if isinstance(params, optax.LookaheadParams) or not _holds(state, _looks_ahead):
         return state
     return WithSlowWeights(params, tx.init(optax.LookaheadParams.init_synced(params)))
@@ -37,10 +42,18 @@ def update(
     # JAX's gradient of a complex weight is the conjugate of the direction of ascent.
     grads = jax.tree.map(jnp.conj, grads)
 
+    # SAM refuses any extra argument but its own, where other transformations ignore them.
+    extra: dict[str, object] = {
+        "value": loss,
+        "grad": grads,
+        "value_fn": loss_at,
+        "obj_fn": loss_at,
+    }
+    if _holds(state, lambda node: isinstance(node, optax.contrib.SAMState)):
+        extra = {"grad_fn": lambda at, _: jax.tree.map(jnp.conj, jax.grad(loss_at)(at))}
+
     def step(params: optax.Params, state: optax.OptState) -> tuple[optax.Params, optax.OptState]:
-        updates, state = optax.with_extra_args_support(tx).update(
-            grads, state, params, value=loss, grad=grads, value_fn=loss_at
-        )
+        updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
     if not isinstance(state, WithSlowWeights):
@@ -69,6 +82,10 @@ def with_own_hyperparameters(
 
 def _holds(state: optax.OptState, is_wanted: Callable[[object], bool]) -> bool:
     return any(map(is_wanted, jax.tree.leaves(state, is_leaf=is_wanted)))
+
+
+def _is_private(node: object) -> bool:
+    return isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState)
 
 
 def _looks_ahead(node: object) -> bool:

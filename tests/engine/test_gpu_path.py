@@ -67,7 +67,9 @@ def test_the_steps_run_in_a_loop_of_fixed_length_with_no_branch(every, as_on_a_g
 
 def test_the_chunk_fits_the_work_and_the_memory():
     loss, params, data = regression()
-    cost = traced(sweeps.training(loss, params, optax.adam, data=data), {"learning_rate": [1]}).cost
+    cost = traced(
+        sweeps.training(loss, params, optax.adam, data=data), {"learning_rate": [1]}
+    ).shared(False, False)[1]
     workers = plan.all_workers()
     assert plan.chunk_size(cost, card(), 500 * workers, 1) == 512
     assert plan.chunk_size(cost, card(), 1, 1) == 1

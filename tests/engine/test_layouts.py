@@ -86,7 +86,10 @@ OPERATIONS = {
 def in_layout(layout, function, xs, ks):
     def call(state, ks):
         return list(
-            map(layout.leave, layout.evaluate(function, function.consts, [state], [], [ks]))
+            map(
+                layout.leave,
+                layout.evaluate(function, function.consts, [state, ks], *[[True] * 2] * 2),
+            )
         )
 
     return jax.jit(call)(layout.enter(xs), ks)

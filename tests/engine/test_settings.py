@@ -12,7 +12,7 @@ import optax
 import pytest
 
 from optax_ada import sweeps
-from optax_ada._engine import memory
+from optax_ada._engine import limits
 from tests.engine.support import lowered, traced
 from tests.sweeps.support import counted_compiles, logistic, quiet_sweep
 
@@ -79,9 +79,9 @@ def test_traces_and_programs_go_with_their_system():
 @pytest.mark.parametrize(
     ("own", "folder", "names"),
     [
-        ("0::/a/b", "a", memory._VERSION_2),
-        ("0::/", "", memory._VERSION_2),
-        ("5:cpu:/x\n4:memory:/hidden/on/the/host", "memory", memory._VERSION_1),
+        ("0::/a/b", "a", limits._VERSION_2),
+        ("0::/", "", limits._VERSION_2),
+        ("5:cpu:/x\n4:memory:/hidden/on/the/host", "memory", limits._VERSION_1),
     ],
 )
 def test_a_containers_limit_is_seen(own, folder, names, tmp_path, monkeypatch):
@@ -93,9 +93,9 @@ def test_a_containers_limit_is_seen(own, folder, names, tmp_path, monkeypatch):
     (group / names[0]).write_text(f"{400 * 2**20}\n")
     (group / names[1]).write_text(f"{350 * 2**20}\n")
     (group / "memory.stat").write_text(f"anon 7\n{names[2]} {50 * 2**20}\n")
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    assert memory.available_bytes() == 100 * 2**20
+    monkeypatch.setattr(limits, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(limits, "_GROUPS", tmp_path)
+    assert limits.available_bytes() == 100 * 2**20
     with pytest.raises(MemoryError, match=r"0\.1 GiB of memory is free"):
         quiet_sweep(logistic(), {"r": [3.0]}, steps=10**7)
 
@@ -107,6 +107,26 @@ def test_a_long_run_takes_no_more_than_the_guard_allowed(monkeypatch):
     quiet_sweep(system, {"r": [3.0]}, steps=steps)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    monkeypatch.setattr(memory, "available_bytes", lambda: peak)
+    monkeypatch.setattr(limits, "available_bytes", lambda: peak)
     with pytest.raises(MemoryError):
         quiet_sweep(system, {"r": [3.0]}, steps=steps)
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/a", {"a/cpu.max": "max 100000", "cpu.max": "250000 100000"}, 3),
+        ("0::/a", {"a/cpu.max": "max 100000"}, 64),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "50000"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 64),
+    ],
+)
+def test_a_containers_cpu_quota_is_seen(own, files, cores, tmp_path, monkeypatch):
+    for name, text in (files | {"own": own, "cpu,cpuacct/cpu.cfs_period_us": "100000"}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(limits, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(limits, "_GROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_cpu_quotas", limits._cpu_quotas.__wrapped__)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert limits.cores() == cores

@@ -186,18 +186,48 @@ def test_types_that_differ_between_programs_are_joined():
     xr.testing.assert_equal(runs["v2"][:, 0], runs["v2"][:, 0].copy(data=[1, 0.5]))
 
 
-def test_an_optimizer_keeps_the_names_that_it_could_take_before():
+def test_an_optimizers_kwargs_get_the_names_that_no_other_function_has():
     def optimizer(learning_rate, batch_size=1, **rest):
         return optax.sgd(learning_rate * batch_size, **rest)
 
-    def loss(w, batch, momentum=0.0, offset=0.0):
-        return w + offset
-
-    system = sweeps.training(loss, 0.0, optimizer, data=np.ones(4))
+    observe = {"seen": lambda w, momentum=0.0: momentum}
+    system = sweeps.training(
+        lambda w, batch, offset=0.0: w + offset, 0.0, optimizer, data=np.ones(4), observe=observe
+    )
     grid = {"learning_rate": [1], "batch_size": [2], "momentum": [0.5], "offset": [9]}
-    assert quiet_sweep(system, grid, steps=3)["loss"].squeeze().values.tolist() == [9, 7, 4]
+    run = quiet_sweep(system, grid, steps=3).squeeze()
+    assert run["loss"].values.tolist() == [9, 7, 4] and run["seen"][0] == 0.5
     with pytest.raises(TypeError, match="unexpected keyword argument 'typo'"):
         quiet_sweep(system, grid | {"typo": [1]}, steps=3)
+
+
+def test_a_function_is_not_called_again_after_its_own_error():
+    calls = []
+
+    def optimizer(learning_rate, **rest):
+        calls.append(rest)
+        raise TypeError("got an unexpected keyword argument 'b1' from a Tracer")
+
+    system = sweeps.training(lambda w, b1=0.0: w, jax.random.normal, optimizer)
+    with pytest.raises(TypeError, match="from a Tracer"):
+        quiet_sweep(system, {"learning_rate": [0.1], "b1": [0.5], "seed": [0]}, steps=1)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        sweeps.training(jnp.square, 1.0, optax.sgd),
+        sweeps.from_step(lambda learning_rate: 1.0, lambda x: (x, x)),
+        sweeps.System(lambda learning_rate: 1.0, lambda x, t, **point: (x, {})),
+        sweeps.iterated_map(lambda x, learning_rate: x, 1.0),
+    ],
+)
+def test_a_typo_is_named_near_the_call(system):
+    with pytest.raises(TypeError, match="Did you mean 'learning_rate'") as caught:
+        sweeps.sweep(system, {"learnig_rate": [0.1]}, steps=1)
+    assert len(caught.traceback.filter(caught)) <= 3
+    assert "0x" not in repr(system) and system.description in repr(system)
 
 
 def test_a_random_table_is_judged_by_whole_rows():

@@ -178,7 +178,7 @@ def test_the_progress_bar_is_optional(capsys):
         ),
         ({"r": np.ones((3, 2))}, {}, r"shape \(3, 2\).*list of tuples.*table"),
         ({"r": [1j]}, {}, "real numbers"),
-        ({"k": [1]}, {}, "unexpected keyword argument 'k'"),
+        ({"k": [1]}, {}, "'k', which no function takes"),
         ({"step": [1]}, {}, "cannot be named 'step'"),
         ({"r": [1]}, {"transient": 5}, r"transient \(5\) must be less than steps \(5\)"),
         ({"r": [1]}, {"steps": 2.5}, "steps must be a whole number"),

@@ -41,7 +41,7 @@ def test_equals_the_run_by_hand(optimizer, widths, monkeypatch):
     use_chunk(monkeypatch, 16)
     loss, params, data = regression(widths)
     system = sweeps.training(loss, params, optimizer, data=data)
-    assert traced(system, GRID).cost.is_small == (widths[1] == 7)
+    assert traced(system, GRID).shared(False, False)[1].is_small == (widths[1] == 7)
     runs = quiet_sweep(system, GRID, steps=20)
     losses, weights = by_hand(loss, params, optimizer(RATES[1]), [data] * 20)
     slack = 1e-2 if optimizer is OPTIMIZERS["half state"] else 1e-4
@@ -186,7 +186,7 @@ def test_lists_and_ints_give_the_tidy_result():
 @pytest.mark.parametrize(
     ("arguments", "grid", "message"),
     [
-        ({}, {"lr": [0.1]}, "unexpected keyword argument 'lr'"),
+        ({}, {"lr": [0.1]}, "'lr', which no function takes. Did you mean 'learning_rate'"),
         ({}, GRID | {"b2": [0.9, 1, 0.99]}, r"b2 must be in \[0, 1\); got 1"),
         ({}, GRID | {"b2": [1 - 1e-9]}, "b2 must be"),
         ({}, {"learning_rate": [0.1, -1]}, "learning_rate must be"),
@@ -202,6 +202,16 @@ def test_lists_and_ints_give_the_tidy_result():
         ({"batch_size": 8, "data": list(np.ones((8, 20)))}, GRID, "list of 8 items"),
         ({"batch_size": 2, "data": [(np.ones(3), 1)] * 4}, GRID, "examples or separate arrays"),
         ({"batch_size": 2, "data": (list(np.eye(3)), [0, 1, 2])}, GRID, r"data\[0\] is a list"),
+        ({"loss_fn": lambda w: (w.sum(), {})}, GRID, "sweeps.from_step"),
+        (
+            {"loss_fn": jnp.dot, "data": np.array([1, 17 * 10**11])},
+            GRID,
+            "1700000000000, which int32",
+        ),
+        ({"loss_fn": jnp.dot, "data": np.array([1, 1e50])}, GRID, "1e.50, which float32"),
+        ({"data": np.ma.masked_less([1.0, 2.0], 2)}, GRID, "masked values"),
+        ({"data": iter([1.0])}, GRID, "iterator cannot.*function of the step"),
+        ({"data": np.ones, "batch_size": 2}, GRID, "makes its own batches"),
         ({"batch_size": 2}, GRID, "needs data"),
         ({"batch_size": 9, "data": np.ones(4)}, GRID, "batch_size.*1 to 4"),
         ({"batch_size": 1, "data": (np.ones(4), np.ones(5))}, GRID, "equally many rows"),
@@ -270,3 +280,40 @@ def test_lookahead_equals_the_loop_in_optaxs_manual(paired):
         pair, state = step(pair, state)
     final = sweeps.final_state(system, {"learning_rate": 0.01}, steps=8).params
     chex.assert_trees_all_close(final, pair if paired else pair.fast, atol=1e-5)
+
+
+def test_a_loss_gets_a_new_key_for_each_step_and_seed():
+    def start(key):
+        return 0.0 * jax.random.uniform(key)
+
+    def loss(w, key):
+        return w * 0 + jax.random.uniform(key)
+
+    grid = GRID | {"seed": [0, 1]}
+    draws = quiet_sweep(sweeps.training(loss, start, optax.sgd), grid, steps=200)["loss"].values
+    np.testing.assert_array_equal(draws[0], draws[1])
+    assert len(np.unique(draws[0])) == 400 and abs(draws.mean() - 0.5) < 0.05
+    assert jax.random.uniform(jax.random.key(0)) not in draws
+
+
+def test_an_observer_gets_the_optimizers_state():
+    def evaluated(w, opt_state):
+        return optax.contrib.schedule_free_eval_params(opt_state, w)
+
+    make = optax.contrib.schedule_free_sgd
+    system = sweeps.training(jnp.square, 1.0, make, observe={"x": evaluated})
+    tx, w = make(0.1), jnp.ones(())
+    state = tx.init(w)
+    for _ in range(3):
+        update, state = tx.update(2 * w, state, w)
+        w += update
+    seen = quiet_sweep(system, {"learning_rate": [0.1]}, steps=4)["x"][0, 3]
+    assert abs(seen - w) > 0.01 and seen == pytest.approx(float(evaluated(w, state)), rel=1e-5)
+
+
+def test_a_convolution_over_an_empty_batch():
+    def loss(kernel, images):
+        return jax.lax.conv(images, kernel, (1, 1), "SAME").sum() + kernel.sum()
+
+    system = sweeps.training(loss, np.ones((1, 1, 3, 3)), optax.sgd, data=np.ones((0, 1, 4, 4)))
+    assert quiet_sweep(system, {"learning_rate": [1]}, steps=2)["loss"].values.tolist() == [[9, 0]]

@@ -264,7 +264,7 @@ def test_it_survives_sigkill(tmp_path):
         ({"learning_rate": sweeps.static(stats.uniform())}, {}, "static and continuous"),
         ({"learning_rate": [0.1], "b2": stats.uniform(0.9, 0.1002)}, {"trials": 2}, "b2 must be"),
         ({"learning_rate": [0.1], "convention": ["torch", "troch"]}, {}, "troch"),
-        ({"lr": [0.1]}, {}, "unexpected keyword argument 'lr'"),
+        ({"lr": [0.1]}, {}, "'lr', which no function takes"),
         ({"learning_rate": [0.1], "steps": [1]}, {}, "cannot have the name 'steps'"),
         ({"learning_rate": [0.1]}, {"metric": "error"}, r"\['loss'\]; got 'error'"),
         ({"learning_rate": [0.1]}, {"seeds": 2}, "nothing to seed"),

@@ -15,12 +15,20 @@ from optax_ada import _jaxpr
 
 # More slices than this take too long to compile.
 _MOST_SLICES = 64
+# The slices repeat the image for each place in the kernel. XLA's convolution needs no such copy.
+_MOST_BYTES = 2**25
 
 
 def suits(equation: _jaxpr.Equation) -> bool:
     if equation.primitive.name != "conv_general_dilated":
         return False
-    return 0 < min(map(math.prod, _extents(equation))) <= _MOST_SLICES
+    image, kernel = equation.invars
+    window, positions = map(math.prod, _extents(equation))
+    batch, feature, *_ = equation.params["dimension_numbers"].lhs_spec
+    images = _jaxpr.shape_of(image)[batch] * _jaxpr.shape_of(image)[feature]
+    size = images * window * positions * _jaxpr.dtype_of(image).itemsize
+    is_empty = not size or 0 in _jaxpr.shape_of(kernel)
+    return not is_empty and size <= _MOST_BYTES and min(window, positions) <= _MOST_SLICES
 
 
 def as_product(equation: _jaxpr.Equation, arrays: list[jax.Array]) -> list[jax.Array]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
-from optax_ada import _jaxpr
+from optax_ada import _constants, _jaxpr
 from optax_ada._engine.layouts import rewrites
 
 
@@ -27,7 +27,9 @@ class Functions:
     def consts_on(self, device: jax.Device) -> list[list[jax.Array]]:
         """The data of each function. It is sent once, and stays for later calls."""
         if device not in self._consts:
-            self._consts[device] = jax.device_put([each.consts for each in self], device)
+            self._consts[device] = [
+                [_constants.on_device(const, device) for const in each.consts] for each in self
+            ]
         return self._consts[device]
 
     def rewritten(self, platform: str) -> "Functions":

@@ -34,20 +34,23 @@ class LanesFirst(Vmap):
         self,
         function: _jaxpr.Function,
         consts: Sequence[jax.Array],
-        state: Leaves,
-        shared: Leaves,
-        point: Leaves,
+        args: Leaves,
+        args_vary: Sequence[bool],
+        results_vary: Sequence[bool],
     ) -> Leaves:
-        def one_lane(state: Leaves, point: Leaves) -> Leaves:
+        def one_lane(*arrays: jax.Array) -> Leaves:
             shapes = map(_jaxpr.shape_of, function.body.invars)
-            args = [
-                _Value(x, shape, len(shape) > 1) for x, shape in zip(state, shapes, strict=False)
+            values = [
+                _Value(array, shape, varies and len(shape) > 1)
+                for array, shape, varies in zip(arrays, shapes, args_vary, strict=True)
             ]
-            args += map(_Value.of, shared + point)
-            results = _jaxpr.interpret(function.body, consts, args, _Value.of, _apply, INLINED)
-            return [result.flat for result in results]
+            results = _jaxpr.interpret(function.body, consts, values, _Value.of, _apply, INLINED)
+            return [
+                result.flat if varies else result.shaped
+                for result, varies in zip(results, results_vary, strict=True)
+            ]
 
-        return self._in_each_lane(one_lane, state, point)
+        return self._in_each_lane(one_lane, args, args_vary, results_vary)
 
 
 @dataclasses.dataclass

@@ -86,15 +86,16 @@ class LanesLast:
         self,
         function: _jaxpr.Function,
         consts: Sequence[jax.Array],
-        state: Leaves,
-        shared: Leaves,
-        point: Leaves,
+        args: Leaves,
+        args_vary: Sequence[bool],
+        results_vary: Sequence[bool],
     ) -> Leaves:
-        args = [_Value(array, True, True) for array in state]
-        args += [*map(_Value, shared), *(_Value(axis, True) for axis in point)]
-        results = _jaxpr.interpret(function.body, consts, args, _Value, self._apply, INLINED)
-        shapes = list(map(shape_of, function.body.outvars))
-        return [self._spread(value, shape) for value, shape in zip(results, shapes, strict=True)]
+        values = [_Value(x, varies, varies) for x, varies in zip(args, args_vary, strict=True)]
+        results = _jaxpr.interpret(function.body, consts, values, _Value, self._apply, INLINED)
+        return [
+            self._spread(value, shape_of(var)) if varies else value.array
+            for value, var, varies in zip(results, function.body.outvars, results_vary, strict=True)
+        ]
 
     def _apply(self, equation: Equation, inputs: list[_Value]) -> list[_Value]:
         arrays = [value.array for value in inputs]

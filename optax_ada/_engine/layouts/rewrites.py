@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import jax
 
 from optax_ada import _jaxpr
+from optax_ada._constants import LARGE_BYTES
 from optax_ada._engine.layouts import convolutions
+from optax_ada._engine.leaves import nbytes
 
 LAPACK = frozenset(
     {"cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"}
@@ -19,7 +21,8 @@ Rewrite = Callable[[_jaxpr.Equation, list[jax.Array]], Sequence[jax.Array]]
 def apply(function: _jaxpr.Function, platform: str) -> _jaxpr.Function:
     """The function with its operations replaced, or itself if none needs it."""
     body = function.body
-    if not any(_rewrite_for(equation, platform) for equation in _jaxpr.equations(body)):
+    rewrites = (_rewrite_for(equation, platform) for equation in _jaxpr.equations(body))
+    if not (any(rewrites) or _compiles_data_in(body)):
         return function
 
     def replace(equation: _jaxpr.Equation, arrays: list[jax.Array]) -> Sequence[jax.Array] | None:
@@ -27,6 +30,12 @@ def apply(function: _jaxpr.Function, platform: str) -> _jaxpr.Function:
         return rewrite(equation, arrays) if rewrite else None
 
     return _jaxpr.retraced(function, replace)
+
+
+def _compiles_data_in(body: _jaxpr.Body) -> bool:
+    """What an inner jit closes over would be compiled in. Retracing makes it an argument."""
+    inner = (each for equation in _jaxpr.equations(body) for each in _jaxpr.bodies(equation))
+    return any(nbytes(_jaxpr.consts_of(each)) >= LARGE_BYTES for each in inner)
 
 
 def _rewrite_for(equation: _jaxpr.Equation, platform: str) -> Rewrite | None:

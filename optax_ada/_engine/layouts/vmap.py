@@ -37,11 +37,11 @@ class Layout(Protocol):
         self,
         function: _jaxpr.Function,
         consts: Sequence[jax.Array],
-        state: Leaves,
-        shared: Leaves,
-        point: Leaves,
+        args: Leaves,
+        args_vary: Sequence[bool],
+        results_vary: Sequence[bool],
     ) -> Leaves:
-        """Calls `function(state, shared, point)` in each lane. Only `shared` has no lanes."""
+        """Calls `function` in each lane. An array that does not vary is plain, with no lanes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,19 +66,27 @@ class Vmap:
         self,
         function: _jaxpr.Function,
         consts: Sequence[jax.Array],
-        state: Leaves,
-        shared: Leaves,
-        point: Leaves,
+        args: Leaves,
+        args_vary: Sequence[bool],
+        results_vary: Sequence[bool],
     ) -> Leaves:
         return self._in_each_lane(
-            lambda state, point: function(consts, *state, *shared, *point), state, point
+            lambda *lane: function(consts, *lane), args, args_vary, results_vary
         )
 
     def _in_each_lane(
-        self, one_lane: Callable[[Leaves, Leaves], Leaves], state: Leaves, point: Leaves
+        self,
+        one_lane: Callable[..., Leaves],
+        args: Leaves,
+        args_vary: Sequence[bool],
+        results_vary: Sequence[bool],
     ) -> Leaves:
         if self.chunk > 1:
-            return jax.vmap(one_lane, axis_size=self.chunk)(state, point)
+            axes = [[0 if flag else None for flag in flags] for flags in (args_vary, results_vary)]
+            return jax.vmap(one_lane, axes[0], axes[1], axis_size=self.chunk)(*args)
         # A batch of one would miss XLA's kernels for plain matrices, and take both sides of a cond.
-        results = one_lane(*jax.tree.map(lambda leaf: leaf[0], (state, point)))
-        return [jnp.expand_dims(result, 0) for result in results]
+        results = one_lane(*(x[0] if flag else x for x, flag in zip(args, args_vary, strict=True)))
+        return [
+            jnp.expand_dims(x, 0) if flag else x
+            for x, flag in zip(results, results_vary, strict=True)
+        ]

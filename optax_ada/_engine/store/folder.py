@@ -56,14 +56,18 @@ class Folder:
         if len(proposed) != len(self._stored.plans):
             raise self._another_sweep("static values")
         return [
-            plan._replace(chunk=chunk, depth=depth)
-            for plan, (chunk, depth) in zip(proposed, self._stored.plans, strict=True)
+            plan._replace(chunk=chunk, depth=depth, by_seed=bool(by_seed))
+            for plan, (chunk, depth, *by_seed) in zip(proposed, self._stored.plans, strict=True)
         ]
 
-    def attach(self, groups: list[PlannedGroup], tasks: Sequence[Task]) -> "Folder":
+    def attach(
+        self, whole: Sequence[Plan], groups: list[PlannedGroup], tasks: Sequence[Task]
+    ) -> "Folder":
         """Loads the tasks' progress, and from now on saves it."""
         identity, stored = self._identity, self._stored
-        plans = [[group.plan.chunk, group.plan.depth] for group in groups]
+        plans = [[plan.chunk, plan.depth, *[1] * plan.by_seed] for plan in whole]
+        # The groups of one trace differ only in their seed, so one of them is enough to probe.
+        groups = list({group.traced: group for group in groups}.values())
         stamp = (
             stored.stamp if stored else manifest.stamp_of([self._request, identity.program, plans])
         )

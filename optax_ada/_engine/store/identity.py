@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from optax_ada import _jaxpr
+from optax_ada._engine.iteration import CHECKSUMMED
 from optax_ada._engine.leaves import raw
 from optax_ada._engine.request import Recorder, Request
 from optax_ada._engine.results import Results
@@ -74,7 +75,7 @@ class Identity:
     def calls_python(self) -> bool:
         """Whether results depend on a callback, whose code no trace can see."""
         return any(
-            _jaxpr.calls_back(equation)
+            _jaxpr.calls_back(equation) and CHECKSUMMED not in _jaxpr.scopes_of(equation)
             for traced in self.traces
             for equation in traced.written.equations
         )

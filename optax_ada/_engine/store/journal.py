@@ -36,6 +36,8 @@ class Journal:
         """Returns the seconds spent on what every save writes again, which the log is not."""
         task = self._task
         head: dict[str, ArrayLike] = {"stamp": self._stamp, "clock": task.clock}
+        if task.group.pages:
+            head["batches"] = task.batches_checksum()
         new = _contents(task.changes(self._clocks[-1], task.clock))
         if task.lanes is None:
             head["last"] = np.concatenate(list(new))
@@ -87,6 +89,11 @@ class Journal:
                 f"{file} is damaged ({error!r}). Delete {self._head.name}, and its runs will be "
                 "done again."
             ) from error
+        if "batches" in head and head["batches"] != task.batches_checksum():
+            raise ValueError(
+                f"{self._head.parent} holds another sweep, which differs in: data (the batches "
+                "that its runs used). Use another resume_dir, or delete this one."
+            )
 
     def _load_log(self, clocks: list[int], checksum: int) -> None:
         self._forget()

@@ -16,7 +16,7 @@ class Manifest(NamedTuple):
 
     Attributes:
         request: What the caller asked for.
-        plans: The chunk and the depth of each group of runs.
+        plans: The chunk and the depth of each group of runs, then 1 if they are divided by seed.
         stamp: Is in each task's file, so that a stray one is noticed.
         system: The digest of the program that last wrote here, under `environment`.
         data: The digest of the data alone. Format 1 has none, nor `numbers`.
@@ -51,7 +51,7 @@ def read(folder: Path) -> Manifest:
         if version <= FORMAT_VERSION:
             return Manifest(
                 dict(stored["request"]),
-                [[_count(chunk), _count(depth)] for chunk, depth in stored["plans"]],
+                [list(map(_count, [chunk, *rest])) for chunk, *rest in stored["plans"]],
                 str(stored["stamp"]),
                 str(stored["system"]),
                 dict(stored["environment"]),

@@ -80,6 +80,12 @@ class _Stepper:
     def __init__(self, group: PlannedGroup, rows: np.ndarray):
         self._traced, self._placed = group.traced, group.on(settings.local_devices()[0])
         self._points = self._placed.points(group.request.points.take(rows[None]))
+        # Every probe gets the first batch, so that no loader is called for a step ahead of time.
+        pages, first = group.pages, group.request.schedule.start
+        self._page = [
+            np.broadcast_to(array[first % len(array)], array.shape)
+            for array in (pages.holding(group.seed, first) if pages else [])
+        ]
         self._lanes = np.unique(np.linspace(0, len(rows) - 1, _POINTS).astype(int))
         types = {_jaxpr.dtype_of(var) for e in group.traced.written.equations for var in e.outvars}
         self.tolerance = max([_RELATIVE_TOLERANCE, *map(_eps, types)])
@@ -91,7 +97,9 @@ class _Stepper:
         placed = self._placed
         finite = np.full(placed.program.chunk, NEVER, np.int32)
         lanes = placed.enter(None if state is None else packed([finite, *state]))
-        done = placed.advance(lanes, self._points, Segment(0, 1, t, t + 1), Schedule(t + 1, t))
+        done = placed.advance(
+            lanes, self._points, self._page, Segment(0, 1, t, t + 1), Schedule(t + 1, t)
+        )
         _, *after = unpacked(placed.leave(done.lanes), self._traced.lane)
         return after, [records[0] for records in done.records]
 

@@ -1,0 +1,252 @@
+"""The user's own training step, as a system.
+
+The user's state may hold Python objects that close over the point, such as a `TrainState`'s `tx`.
+Those belong to one trace. So a run carries only the arrays, and each trace calls `init` again for
+the objects around them.
+"""
+
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ada import _jaxpr
+from optax_ada._engine import Point
+from optax_ada.sweeps import _arrays
+from optax_ada.sweeps._data import Batch, Data
+from optax_ada.sweeps._observables import check_disjoint
+from optax_ada.sweeps._routing import Taker
+from optax_ada.sweeps._system import Observables, State, System, name_of
+from optax_ada.sweeps._trainer import Observe, Trainer
+
+
+def from_step(
+    init: Callable[..., State],
+    step: Callable[..., tuple[State, object]],
+    *,
+    data: object = None,
+    batch_size: int | None = None,
+    observe: Observe = None,
+    position: Callable[[State], object] | None = None,
+) -> System[State]:
+    """The system that repeats your own training step, and records its metrics.
+
+    Each name of a grid goes to every function that has a parameter of that name. `final_state`
+    and `tune` return a state like `init`'s.
+
+    Args:
+        init: `init(**point)` gives any pytree, such as a `TrainState` or `(model, nnx.Optimizer)`.
+            Build the optimizer there, from the point.
+        step: `step(state, batch)`, or `step(state)` without data, returns `(state, metrics)`: a
+            dict of arrays, or the loss alone. It may be jitted.
+        data: As for `training`, and so is `batch_size`.
+        observe: More observables, computed only on recorded steps, before the step:
+            `{name: function of the state}`, or one function of the state that returns a dict.
+        position: `position(state)` picks the arrays whose motion the diagnostics judge. By
+            default they are those that the loss depends on.
+
+    Example:
+        >>> import jax, optax
+        >>> from flax.training.train_state import TrainState
+        >>> from optax_ada import sweeps
+        >>> def init(rate):
+        ...     return TrainState.create(apply_fn=None, params={"w": 1.0}, tx=optax.sgd(rate))
+        >>> def step(state):
+        ...     loss, grads = jax.value_and_grad(lambda params: params["w"] ** 2)(state.params)
+        ...     return state.apply_gradients(grads=grads), loss
+        >>> system = sweeps.from_step(init, step)
+        >>> sweeps.sweep(system, {"rate": [0.25]}, steps=3, progress=False)["loss"].values
+        array([[1.    , 0.25  , 0.0625]], dtype=float32)
+    """
+    if not (callable(init) and callable(step)) or jax.tree.leaves(init) != [init]:
+        raise TypeError(
+            "init must be a function of the grid's names that returns the first state, such as "
+            "lambda learning_rate: TrainState.create(...), and step a function of that state."
+        )
+    trainer = _OwnStep(init, step, Data(data, batch_size), observe, position)
+    batches = "" if batch_size is None else f" in batches of {batch_size}"
+    return trainer.as_system(f"training by {name_of(step)}{batches}")  # type: ignore[return-value]
+
+
+class _Role(enum.Enum):
+    """What a leaf of the user's state is to a run."""
+
+    POSITION = enum.auto()
+    CARRIED = enum.auto()
+    # No step changes it, so each trace takes it from `init`, and all runs share a frozen layer.
+    FIXED = enum.auto()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Carried:
+    """The leaves of the user's state, with None for each that is fixed."""
+
+    leaves: list[jax.Array | None]
+    roles: tuple[_Role, ...] = dataclasses.field(metadata={"static": True})
+
+
+class _Flat(NamedTuple):
+    """A state taken apart. `rebuild` makes one like it of other leaves."""
+
+    paths: list[str]
+    leaves: list[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+    @classmethod
+    def of(cls, state: object) -> "_Flat":
+        nnx = sys.modules.get("flax.nnx")
+        if nnx and any(isinstance(node, nnx.Pytree) for node in _nodes(state, nnx.Pytree)):
+            # As a plain pytree, an NNX model would lose the ties between its variables.
+            graph, variables = nnx.split(state)
+            flat = cls.of(variables)
+            return flat._replace(rebuild=lambda new: nnx.merge(graph, flat.rebuild(new), copy=True))
+        entries, structure = jax.tree.flatten_with_path(state)
+        paths = [jax.tree_util.keystr(path) for path, _ in entries]
+        return cls(
+            paths, [leaf for _, leaf in entries], functools.partial(jax.tree.unflatten, structure)
+        )
+
+
+class _OwnStep(Trainer[_Carried]):
+    def __init__(
+        self,
+        init: Callable[..., object],
+        step: Callable[..., object],
+        data: Data,
+        observe: Observe,
+        position: Callable[[Any], object] | None,
+    ):
+        super().__init__(data, observe, 1)
+        self._init, self._position = Taker("init", init, 0), position
+        self._own_step = Taker("step", step, 1 + data.is_given)
+        self.takers = [self._init, self._own_step, *self.observers.values()]
+        self.loss_names = frozenset(self._own_step.names)
+
+    def check(self, point: Point) -> None:
+        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in point.items()}
+        jax.eval_shape(lambda: self._first(plain) and None)
+
+    def init(self, /, **point: object) -> _Carried:
+        first = self._first(point)
+        roles = self._roles(first, point)
+        pairs = zip(first.leaves, roles, strict=True)
+        leaves = [None if role is _Role.FIXED else leaf for leaf, role in pairs]
+        return _Carried(_arrays.as_jax(leaves, "The state"), roles)
+
+    def position(self, state: _Carried) -> object:
+        return [
+            x for x, role in zip(state.leaves, state.roles, strict=True) if role is _Role.POSITION
+        ]
+
+    def restore(self, state: _Carried, point: Point) -> object:
+        return self._rebuilt(state, self._first(point))
+
+    def train(
+        self, state: _Carried, t: jax.Array, batch: Batch, point: Point
+    ) -> tuple[_Carried, Observables]:
+        first = self._first(point)
+        # `optax.inject_hyperparams` keeps its values in the state, so a warm start must renew them.
+        renewed = [
+            jnp.where(t == 0, new, old) if old is not None and "hyperparams" in path else old
+            for path, new, old in zip(first.paths, first.leaves, state.leaves, strict=True)
+        ]
+        before = self._rebuilt(_Carried(renewed, state.roles), first)
+        after, metrics = self._stepped(before, first.paths, batch, point)
+        leaves = [None if old is None else x for x, old in zip(after, state.leaves, strict=True)]
+        return _Carried(leaves, state.roles), metrics
+
+    def loss(self, state: _Carried, batch: Batch, point: Point) -> jax.Array:
+        metrics = self.train(state, jnp.int32(1), batch, point)[1]
+        if "loss" not in metrics:
+            raise ValueError(f"The step's metrics {list(metrics)} have no 'loss': name a metric.")
+        return jnp.asarray(metrics["loss"])
+
+    def observed(self, observer: Taker, state: _Carried, point: Point) -> object:
+        return observer.call(point, self.restore(state, point))
+
+    def _first(self, point: Point) -> _Flat:
+        return _Flat.of(self._init.function(**self._init.share(point)))
+
+    def _rebuilt(self, state: _Carried, first: _Flat) -> object:
+        def fixed(leaf: object) -> object:
+            return _arrays.as_jax(leaf, "The state") if isinstance(leaf, np.ndarray) else leaf
+
+        pairs = zip(first.leaves, state.leaves, strict=True)
+        return first.rebuild([fixed(leaf) if own is None else own for leaf, own in pairs])
+
+    def _stepped(
+        self, state: object, paths: list[str], batch: Batch, point: Point
+    ) -> tuple[list[Any], Observables]:
+        """The leaves of the next state, and the metrics."""
+        result = self._own_step.call(point, state, *batch)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(
+                "step must return (state, metrics), even if it changes the state in place."
+            )
+        after = _Flat.of(result[0])
+        if after.paths != paths:
+            changed = sorted(set(paths) ^ set(after.paths))[:3]
+            raise TypeError(f"step must return a state like init's. They differ in {changed}.")
+        metrics = result[1] if isinstance(result[1], Mapping) else {"loss": result[1]}
+        return after.leaves, _flattened(metrics)
+
+    def _roles(self, first: _Flat, point: Point) -> tuple[_Role, ...]:
+        """Traces a step, to see which leaves it changes and which ones the position reads."""
+        arrays = {i: x for i, x in enumerate(first.leaves) if isinstance(x, _ARRAYS)}
+        changed: set[int] = set()
+
+        def step(arrays: dict[int, jax.Array]) -> tuple[dict[int, jax.Array], object]:
+            leaves = [arrays.get(index, leaf) for index, leaf in enumerate(first.leaves)]
+            position = self._position(first.rebuild(leaves)) if self._position else None
+            batch = self.data.batch(point, 0, ())
+            after, metrics = self._stepped(first.rebuild(leaves), first.paths, batch, point)
+            # Python numbers, such as a first step count of 0, are carried if the step changes them.
+            changed.update(
+                index
+                for index, (old, new) in enumerate(zip(leaves, after, strict=True))
+                if index not in arrays and (isinstance(new, _ARRAYS) or new != old)
+            )
+            read = jax.tree.leaves(metrics.get("loss", metrics) if position is None else position)
+            return {i: after[i] for i in arrays}, [x for x in read if isinstance(x, _ARRAYS)]
+
+        body = jax.make_jaxpr(lambda arrays: step(arrays))(arrays)
+        # One that changes may change another, which only a trace with it as an array shows.
+        while not changed <= arrays.keys():
+            arrays |= {index: first.leaves[index] for index in changed}
+            body = jax.make_jaxpr(lambda arrays: step(arrays))(arrays)
+        order = sorted(arrays)
+        sources, reads = _jaxpr.inputs_returned(body), _jaxpr.inputs_read(body)[len(order) :]
+        roles = [_Role.FIXED] * len(first.leaves)
+        for place, index in enumerate(order):
+            # A large array that `init` computes is carried, or every step would compute it again.
+            is_computed = isinstance(arrays[index], jax.core.Tracer) and arrays[index].ndim
+            if sources[place] != place or is_computed:
+                is_read = not reads or any(place in each for each in reads)
+                moves = is_read and sources[place] != place
+                roles[index] = _Role.POSITION if moves else _Role.CARRIED
+        return tuple(roles)
+
+
+_ARRAYS = jax.Array, np.ndarray, np.generic
+
+
+def _nodes(tree: object, kind: type) -> list[object]:
+    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+
+
+def _flattened(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested metrics, and those named like "train/loss", get names that a file can hold."""
+    flat: dict[str, Any] = {}
+    for key, value in metrics.items():
+        name = f"{prefix}{key}".replace("/", "_")
+        found = _flattened(value, f"{name}_") if isinstance(value, Mapping) else {name: value}
+        check_disjoint(flat, found)
+        flat.update(found)
+    return flat
