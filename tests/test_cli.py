@@ -38,9 +38,11 @@ def test_the_papers_figures(capsys):
     (doubled,) = (row for row in rows if float(row[0]) < 1.5e-3 < float(row[1]))
     assert doubled[2:4] == ["periodic", "2"]
     assert float(doubled[1]) == pytest.approx(1.82e-3, rel=0.003)
-    # Each of the 24 panels has ink well inside its frame.
-    panels = matplotlib.image.imread("paper.png")[..., 0].reshape(6, 300, 4, 425)
-    assert (panels[:, 80:220, :, 130:390] < 0.7).any((1, 3)).all()
+    # Each of the 16 upper panels, and of the 10 spectra below them, has ink well inside its frame.
+    rows = matplotlib.image.imread("paper.png")[..., 0].reshape(6, 300, -1)[:, 80:220]
+    for part, columns in ((rows[:4], 4), (rows[4:], 5)):
+        panels = part.reshape(len(part), 140, columns, -1)
+        assert (panels[..., 130:-35] < 0.7).any((1, 3)).all()
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ _Span = tuple[float, float]
 
 _BLOCKS = [(0, 4), (1.7, 2.5), (1.75, 1.92), (1.92, 1.98)]
 _BLOCKS += [(1.98, 2.02), (2.08, 2.36), (2.35, 2.45), (3.37, 3.42)]
-_SPECTRA = [(1.75, 1.8), (1.825, 1.9), (1.925, 1.975), (1.99, 2.0)]
-_SPECTRA += [(2.1, 2.15), (2.35, 2.41), (2.41, 2.419), (2.42, 2.45)]
+_SPECTRA = [(1.75, 1.8), (1.825, 1.9), (1.925, 1.975), (1.99, 2.0), (2.1, 2.15)]
+_SPECTRA += [(2.35, 2.41), (2.41, 2.419), (2.42, 2.45), (3.385, 3.395), (3.4, 3.405)]
 
 
 def draw(figure: Figure) -> None:
@@ -44,7 +44,8 @@ def draw(figure: Figure) -> None:
     ):
         part.suptitle(title, fontweight="bold")
         panels = [(_diagram, span) for span in diagrams] + [(_spectrum, span) for span in spectra]
-        for ax, (panel, span) in zip(part.subplots(height, 4).flat, panels, strict=True):
+        axes = part.subplots(height, len(panels) // height)
+        for ax, (panel, span) in zip(axes.flat, panels, strict=True):
             panel(runs["orbit"].sel(learning_rate=slice(span[0] / 1e3, span[1] / 1e3)), span, ax)
 
 

@@ -1,5 +1,7 @@
 """The paper's network: sigmoid layers of 28, one output, no biases."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +13,12 @@ from optax_ada.sweeps import as_jax, whole_number
 class Network:
     """One digit's data, and the initial weights."""
 
-    def __init__(self, digit: int, seed: int, hidden_layers: int):
+    def __init__(self, digit: int, seed: int, hidden_layers: int, width: int = PIXELS):
         self._data = digits(digit)
         generator = np.random.RandomState(seed)
-        widths = [PIXELS] * whole_number("hidden_layers", hidden_layers, 0) + [1]
-        self.weights = [2 * generator.random_sample((PIXELS, width)) - 1 for width in widths]
+        hidden = [whole_number("width", width, 1)] * whole_number("hidden_layers", hidden_layers, 0)
+        shapes = itertools.pairwise([PIXELS, *hidden, 1])
+        self.weights = [2 * generator.random_sample(shape) - 1 for shape in shapes]
 
     def initial_weights(self) -> list[jax.Array]:
         return list(map(jnp.asarray, as_jax(self.weights)))

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from optax_ada import sweeps
 from optax_ada._optimizers import hyperparameters, scale_by_amsgrad
+from optax_ada.study._glyphs import PIXELS
 from optax_ada.study._network import Network, observables
 from optax_ada.sweeps import name_of
 
@@ -26,6 +27,7 @@ def training(
     digit: int = 0,
     seed: int = 1,
     hidden_layers: int = 3,
+    width: int = PIXELS,
 ) -> sweeps.System:
     """The network as the paper's text describes it, trained by any optimizer on `0.5 * sum(e^2)`.
 
@@ -40,7 +42,7 @@ def training(
         >>> print(f"{runs['error'][0, -1]:.4f}")
         0.0503
     """
-    network = Network(digit, seed, hidden_layers)
+    network = Network(digit, seed, hidden_layers, width)
 
     # The loss returns its residuals as model state, so that `error` needs no second forward pass.
     def loss(weights: _Arrays, _: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -55,7 +57,8 @@ def training(
         new, seen = plain.step(state, t, **point)
         return new, {**observables(new.model_state, new.params), **seen}
 
-    description = f"digit {digit}, seed {seed}, {hidden_layers} hidden layers, {name_of(optimizer)}"
+    layers = f"{hidden_layers} hidden layers" + ("" if width == PIXELS else f" of {width}")
+    description = f"digit {digit}, seed {seed}, {layers}, {name_of(optimizer)}"
     return dataclasses.replace(plain, step=step, description=description)
 
 
