@@ -64,7 +64,6 @@ class Measured(NamedTuple, Generic[Evidence]):
     observables: Arrays
     diverged_at: np.ndarray
     position_dtypes: tuple[np.dtype, ...]
-    noisy: bool
 
 
 @jax.tree_util.register_static
@@ -73,7 +72,6 @@ class _Traits:
     """What tracing learns of a system. It holds no arrays, so recording it costs nothing."""
 
     position_dtypes: tuple[np.dtype, ...]
-    noisy: bool
 
 
 class _Record(NamedTuple, Generic[Evidence]):
@@ -132,7 +130,7 @@ def measure(
     def summary(records: _engine.Records) -> Arrays:
         evidence, observables, traits = records.seen
         measured = Measured(
-            evidence, dict(observables), records.diverged_at, traits.position_dtypes, traits.noisy
+            evidence, dict(observables), records.diverged_at, traits.position_dtypes
         )
         # Runs that diverged or stand still give NaN, which is no cause for a warning.
         with np.errstate(all="ignore"):
@@ -205,7 +203,7 @@ def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
     ) -> Stepped[_Probed]:
         run = run_at(point, *fed)
         state, seen, carried, evidence = probe.step(run, *old, t, settings)
-        traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)), run.noisy)
+        traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)))
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
         record = _Record(evidence, scalars, traits)
         return Stepped(_Probed(state, carried), record, *_bridge.finite_flags(system, state, seen))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import optax_ada
 from optax_ada import dynamics
 
 
@@ -19,6 +20,22 @@ def diagnose(system, grid, steps=2000, transient=1000, **arguments):
 def verdicts(report):
     columns = (report[name].values.ravel().tolist() for name in ("regime", "period"))
     return list(zip(*columns, strict=True))
+
+
+def compensated_amsgrad(learning_rate):
+    return optax_ada.compensated(optax_ada.amsgrad(learning_rate))
+
+
+def least_squares():
+    """A loss, its data, and the rate above which full-batch gradient descent diverges."""
+    rng = np.random.RandomState(0)
+    x = rng.randn(64, 8).astype(np.float32)
+    y = (x @ rng.randn(8) + 0.1 * rng.randn(64)).astype(np.float32)
+
+    def loss(w, batch):
+        return jnp.mean((batch[0] @ w - batch[1]) ** 2) / 2
+
+    return loss, (x, y), 2 / np.linalg.eigvalsh(x.T @ x / 64)[-1]
 
 
 def network(widths, activation=jnp.tanh, rows=32, seed=0, classes=False):

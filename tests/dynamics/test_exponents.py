@@ -10,7 +10,7 @@ import pytest
 
 import optax_ada
 from optax_ada import dynamics, study, sweeps
-from tests.dynamics.support import diagnose
+from tests.dynamics.support import compensated_amsgrad, diagnose
 
 SPAN = {"steps": 6000, "transient": 1000, "progress": False}
 
@@ -124,8 +124,8 @@ def test_a_count_is_checked():
 def test_16_bit_weights_with_batches(dtype):
     data = np.random.default_rng(0).standard_normal((32, 3)).astype(np.float32)
     system = sweeps.training(
-        lambda w, x: jnp.mean((w - x) ** 2), jnp.full(3, 2, dtype),
-        functools.partial(optax_ada.amsgrad, last=True), data=data, batch_size=4,
+        lambda w, x: jnp.mean((w - x) ** 2), jnp.full(3, 2, dtype), compensated_amsgrad,
+        data=data, batch_size=4,
     )  # fmt: skip
     report = diagnose(system, {"learning_rate": [0.1]}).squeeze()
     assert report["regime"] == "noisy"

@@ -154,6 +154,21 @@ def test_a_rotation_is_quasiperiodic(x64):
     assert set(report["regime"].values) == {"quasiperiodic"}
 
 
+@pytest.mark.parametrize(
+    ("step", "start", "least"),
+    [
+        (lambda z, turn: z * jnp.exp(2j * jnp.pi * turn * jnp.array([1, 0.618])), [1j, 0.6], 0.9),
+        (lambda x, turn: (x + turn) % 1, 0.1, 0),
+    ],
+    ids=["torus", "wrapped angle"],
+)
+def test_no_rotation_is_called_oscillating(step, start, least):
+    turns = np.random.default_rng(0).uniform(0.01, 0.5, 60)
+    regime = diagnose(sweeps.iterated_map(step, start), {"turn": turns})["regime"]
+    assert not regime.isin(["oscillating", "noisy", "chaotic", "drifting"]).any()
+    assert (regime == "quasiperiodic").mean() >= least
+
+
 def test_a_report_survives_netcdf_and_needs_no_new_compile():
     diagnose(LOGISTIC, {"r": [2.0, 2.1, 2.2, 2.3]}, steps=700, transient=300)
     with counted_compiles() as compiles:

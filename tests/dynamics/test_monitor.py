@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,18 +14,23 @@ import pytest
 
 import optax_ada
 from optax_ada import dynamics, sweeps
-from tests.dynamics.support import diagnose, network
+from tests.dynamics.support import compensated_amsgrad, diagnose, least_squares, network
 
 
-def train(gradient, params, tx, steps=1000, with_params=True):
+def train(gradient, params, tx, steps=1000, with_params=True, loss=None):
     """The last weights and state. `gradient` takes the weights and the step's number."""
 
     def step(carry, t):
         params, state = carry
-        updates, state = tx.update(gradient(params, t), state, params if with_params else None)
+        extra = {"value": loss(params, t)} if loss else {}
+        updates, state = tx.update(
+            gradient(params, t), state, params if with_params else None, **extra
+        )
         return (optax.apply_updates(params, updates), state), None
 
-    return jax.lax.scan(step, (params, tx.init(params)), jnp.arange(steps))[0]
+    # A GPU's default products are coarser than those of a sweep.
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.scan(step, (params, tx.init(params)), jnp.arange(steps))[0]
 
 
 def monitored(tx, **arguments):
@@ -70,12 +77,88 @@ def test_random_gradients_are_noisy_and_the_run_is_unchanged(size, dtype):
     def gradient(w, t):
         return w - jax.random.normal(jax.random.key(t), w.shape, dtype)
 
-    start, tx = jnp.ones(size, dtype), optax_ada.amsgrad(0.1, last=True)
+    start, tx = jnp.ones(size, dtype), compensated_amsgrad(0.1)
     weights, state = train(gradient, start, monitored(tx))
     assert dynamics.regime(state).regime == "noisy"
     np.testing.assert_allclose(
         *map(np.float32, (weights, train(gradient, start, tx)[0])), atol=1e-5
     )
+
+
+def test_least_squares_above_its_edge_is_diverging():
+    loss, data, edge = least_squares()
+
+    def run(rate, size):
+        def gradient(w, t):
+            rows = jax.random.permutation(jax.random.key(t), 64)[:size]
+            return jax.grad(loss)(w, [jnp.asarray(array)[rows] for array in data])
+
+        return train(gradient, jnp.zeros(8), monitored(optax.sgd(rate)), 400)
+
+    assert regimes(lambda rate: run(rate, 64), [1.025 * edge]) == [("diverging", 0)]
+    assert regimes(lambda rate: run(rate, 4), [0.1, 0.78, 0.8, 0.82]) == [
+        ("noisy", 0), *[("diverging", 0)] * 3
+    ]  # fmt: skip
+
+
+def test_bfloat16_gives_the_regime_of_float32_or_none():
+    def labels(dtype):
+        def gradient(w, t):
+            return (jnp.sign(start) + 8 * jax.random.normal(jax.random.key(t), w.shape)).astype(
+                dtype
+            )
+
+        def run(rate):
+            return train(gradient, start.astype(dtype), monitored(compensated_amsgrad(rate)), 300)
+
+        return np.array(regimes(run, np.geomspace(1e-5, 0.1, 13)))[:, 0]
+
+    start = jax.random.normal(jax.random.key(0), (300,))
+    wide, narrow = labels(jnp.float32), labels(jnp.bfloat16)
+    assert narrow[0] == "undetermined"
+    assert narrow[-1] != "undetermined"
+    assert ((narrow == wide) | (narrow == "undetermined")).all()
+
+
+@pytest.mark.parametrize(
+    ("loss", "regime", "ending"),
+    [
+        (None, "drifting", "only a sample of the weights was seen, and no loss"),
+        (lambda w, t: jnp.where(t < 80, 5, -2), "drifting", "the loss fell from 5 to -2"),
+        (lambda w, t: jnp.where(t < 80, 1, 1370), "drifting", "the loss rose from 1 to 1370"),
+        (
+            lambda w, t: jnp.where(t == 70, -jnp.inf, 3),
+            "drifting",
+            "at 3, and at times was not finite",
+        ),
+        (lambda w, t: jnp.where(t < 99, 1, jnp.nan), "diverged", "the loss is not finite"),
+    ],
+)
+def test_the_reason_says_what_the_loss_did(loss, regime, ending):
+    tx = monitored(optax.sgd(0.1), window=64)
+    found = dynamics.regime(train(lambda w, t: w / w, jnp.full(1000, 20.0), tx, 100, loss=loss)[1])
+    assert found.regime == regime
+    assert found.reason.endswith(ending)
+
+
+def test_a_checkpoint_of_version_0_2_goes_on():
+    serialization = pytest.importorskip("flax.serialization")
+    stored = zipfile.ZipFile(Path(__file__).parents[1] / "stored/dynamics-v2.zip")
+    tx = monitored(optax.sgd(3.0), window=64)
+    fresh = jnp.ones(2), tx.init(jnp.ones(2))
+    w, state = restored = serialization.from_bytes(fresh, stored.read("monitor.msgpack"))
+    chex.assert_trees_all_equal_shapes_and_dtypes(restored, fresh)
+    assert dynamics.regime(state)[:2] == ("periodic", 2)
+    state = jax.jit(tx.update)(w / jnp.sqrt(1 + w * w), state, w, value=7.0)[1]
+    assert dynamics.regime(state) == ("periodic", 2, "repeats; the loss stayed at 7")
+
+
+def test_tree_map_params_leaves_the_monitor_alone():
+    tx = monitored(optax.adam(1.0))
+    state = tx.init(jnp.ones(3))
+    mapped = optax.tree_map_params(tx, lambda leaf: leaf + 1, state)
+    assert optax.tree.get(mapped, "mu").tolist() == [1, 1, 1]
+    chex.assert_trees_all_equal(mapped[1], state[1])
 
 
 def test_updates_that_bfloat16_rounds_away_are_no_motion():
@@ -116,7 +199,7 @@ def test_the_state_is_small_and_no_array_is_copied():
 def test_under_nnx_jit():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(2, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, monitored(optax_ada.amsgrad(0.01, last=True)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, monitored(compensated_amsgrad(0.01)), wrt=nnx.Param)
 
     @nnx.jit
     def step(model, optimizer):
@@ -130,6 +213,7 @@ def test_under_nnx_jit():
 
 SHARDED = """
 import jax, jax.numpy as jnp, optax
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from optax_ada import dynamics
@@ -165,6 +249,8 @@ def test_bad_input_is_named():
         dynamics.monitor(8)
     with pytest.raises(ValueError, match="other shapes"):
         tx.update(jnp.ones(4), state)
+    with pytest.raises(ValueError, match="value must be the loss"):
+        tx.update(jnp.ones(3), state, value=jnp.ones(3))
     with pytest.raises(ValueError, match="found 0"):
         dynamics.regime(optax.adam(1.0).init(1.0))
     with pytest.raises(ValueError, match="found 2"):

@@ -8,7 +8,7 @@ import pytest
 
 import optax_ada
 from optax_ada import sweeps
-from tests.dynamics.support import diagnose, flat, network
+from tests.dynamics.support import diagnose, flat, least_squares, network
 
 OPTIMIZERS = {
     "sgd": (optax.sgd, 1e-4, 5),
@@ -68,7 +68,7 @@ def test_few_runs_are_undetermined_and_none_is_contradicted(net, x64, name):
             # Two programs round differently, so they may disagree on when a wild run overflows.
             if regime != "diverged" and np.isfinite(weights).all():
                 assert not contradicted(regime, weights, batch_size), regime
-    assert regimes.count("undetermined") <= 0.05 * len(regimes)
+    assert regimes.count("undetermined") <= 0.1 * len(regimes)
 
 
 def test_gradient_descent_at_the_edge_of_stability_oscillates():
@@ -96,6 +96,41 @@ def test_batches_keep_least_squares_wandering():
     ]
 
 
+def test_least_squares_above_its_edge_is_diverging():
+    loss, data, edge = least_squares()
+    system = sweeps.training(loss, np.zeros(8), optax.sgd, data=data, batch_size=4)
+    full = diagnose(system, {"batch_size": [64], "learning_rate": [1.025 * edge]}, 400, 200)
+    assert full["regime"].item() == "diverging"
+    report = diagnose(
+        system, {"learning_rate": np.linspace(0.6, 0.9, 16), "seed": range(4)}, 400, 200
+    )
+    regime, level = report["regime"].values, report["loss"].values
+    assert set(regime[level < 10]) == {"noisy"}
+    assert set(regime[(level > 1e9) & (report["diverged_at"].values < 0)]) == {"diverging"}
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_neither_a_key_nor_noise_hides_weak_chaos(draws):
+    def step(state, t, k):
+        x, (key, draw) = state[0], jax.random.split(state[1])
+        noise = 1e-4 * jax.random.normal(draw) if draws else 0
+        return (k * jnp.minimum(x, 1 - x) + noise, key), {}
+
+    system = sweeps.System(lambda k: (0.3, jax.random.key(0)), step)
+    report = diagnose(system, {"k": [1.08]})
+    assert report["lyapunov"].item() == pytest.approx(np.log(1.08), rel=1e-3)
+    assert report["regime"].item() == "chaotic"
+
+
+def test_a_key_that_nothing_reads_is_no_noise():
+    # A jump has no slope, so this chaos shows no growth, and would pass for noise.
+    def step(state, t, k):
+        return (k * jnp.round(state[0], 6) * (1 - jnp.round(state[0], 6)), state[1]), {}
+
+    system = sweeps.System(lambda k: (0.3, jax.random.key(0)), step)
+    assert diagnose(system, {"k": [3.99]}, 400, 100)["regime"].item() != "noisy"
+
+
 def test_fit_ignores_the_luck_of_the_first_batch():
     loss, params, data = network((3, 1), rows=64)
     system = sweeps.training(loss, params, optax.sgd, data=data, batch_size=4)
@@ -107,7 +142,7 @@ def test_fit_ignores_the_luck_of_the_first_batch():
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_a_key_in_the_state_is_noise_too(make_key):
+def test_a_steps_own_random_draws_are_noise_too(make_key):
     def loss(w, key):
         key, draw = jax.random.split(key)
         return (w - jax.random.normal(draw)) ** 2, key

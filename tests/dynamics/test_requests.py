@@ -1,10 +1,14 @@
 """Grids, names and resume folders, as the diagnostics take them."""
 
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import xarray as xr
 
 from optax_ada import dynamics, sweeps
+from optax_ada.dynamics._motion import rules
 from tests.dynamics.support import diagnose, verdicts
 from tests.sweeps.support import logistic
 
@@ -59,6 +63,41 @@ def test_a_resume_folder_serves_the_same_call_and_no_other(call, tmp_path):
     for other in set(CALLS) - {call}:
         with pytest.raises(ValueError, match="runs"):
             other(LOGISTIC, grid, resume_dir="runs", **SPAN)
+
+
+@pytest.mark.parametrize("call", [dynamics.diagnose])
+def test_a_folder_of_version_0_2_is_kept_and_its_runs_are_done_again(call):
+    zipfile.ZipFile(Path(__file__).parents[1] / "stored/dynamics-v2.zip").extractall()
+    folder, grid = Path(call.__name__), {"r": [2.8, 3.2, 3.5]}
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.warns(UserWarning, match="the runs are done again"):
+        first = call(LOGISTIC, grid, resume_dir=folder, **SPAN)
+    xr.testing.assert_equal(first, call(LOGISTIC, grid, **SPAN))
+    xr.testing.assert_equal(first, call(LOGISTIC, grid, resume_dir=folder, **SPAN))
+    assert before == {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    with pytest.raises(ValueError, match="another sweep"):
+        call(LOGISTIC, {"r": [2.8]}, resume_dir=folder, **SPAN)
+
+
+def test_a_folder_survives_new_wording(monkeypatch):
+    diagnose(LOGISTIC, {"r": [3.2]}, resume_dir="runs")
+    reworded = {name: each._replace(reason="new") for name, each in rules.CRITERIA.items()}
+    monkeypatch.setattr(rules, "CRITERIA", reworded)
+    monkeypatch.setattr(rules, "REASONS", np.full(len(reworded), "new", object))
+    assert diagnose(LOGISTIC, {"r": [3.2]}, resume_dir="runs")["reason"].item() == "new"
+    assert all(path.is_file() for path in Path("runs").iterdir())
+
+
+def test_an_iterator_is_an_axis():
+    assert verdicts(diagnose(LOGISTIC, {"r": iter([2.8, 3.2])})) == [
+        ("settled", 1),
+        ("periodic", 2),
+    ]
+    rates = iter(np.linspace(2.5, 2.6, 500))
+    report = dynamics.diagnose_chain(
+        LOGISTIC, {"r": rates}, steps=1, observable="x", tolerance=1e-2, progress=False
+    )
+    assert verdicts(report)[-1] == ("settled", 1)
 
 
 @pytest.mark.parametrize("name", ["amplitude", "period", "regime", "reason", "diverged_at"])

@@ -11,7 +11,7 @@ import pytest
 import optax_ada
 from optax_ada import dynamics, study, sweeps
 from tests import digits
-from tests.dynamics.support import diagnose, verdicts
+from tests.dynamics.support import compensated_amsgrad, diagnose, verdicts
 from tests.sweeps.support import logistic
 
 
@@ -58,9 +58,33 @@ def test_converging_is_not_chaos_and_a_dead_network_fits_badly():
     assert (report["regime"][-1], report["fit"][-1] < 0.4) == ("settled", True)
 
 
-def test_steady_growth_is_not_chaos():
+def test_exponential_growth_is_diverging():
     report = diagnose(sweeps.iterated_map(lambda x, k: k * x, 1e-9), {"k": [1.01, -1.01]})
-    assert verdicts(report) == [("drifting", 0), ("undetermined", 0)]
+    assert verdicts(report) == [("diverging", 0)] * 2
+
+
+def test_growth_that_is_slower_or_only_leaves_a_point_is_not_diverging():
+    ramp = sweeps.System(lambda power: 0.0, lambda x, t, power: (x + (t / 1e3) ** power, {}))
+    assert set(verdicts(diagnose(ramp, {"power": [0, 1, 2, 3]}, 1000, 0))) == {("drifting", 0)}
+    away = sweeps.iterated_map(lambda x, k: [x[0], k * x[1]], [1, 1e-6])
+    assert verdicts(diagnose(away, {"k": [1.01]}, 1000, 0)) == [("drifting", 0)]
+
+
+def test_chaos_must_part_runs_by_six_e_folds():
+    tent = sweeps.iterated_map(lambda x, k: k * jnp.minimum(x, 1 - x), 0.3)
+    # Over these 64 steps, the slopes part runs by 64 * log(k): 5.5 and 6.7 e-folds.
+    assert diagnose(tent, {"k": [1.09, 1.11]}, 164, 100)["regime"].isin(
+        "chaotic"
+    ).values.tolist() == [False, True]
+
+
+def test_bursts_that_do_not_clear_their_error_are_not_chaos():
+    system = sweeps.training(
+        lambda w: w * w / 2, lambda key, start: start, lambda: optax.adam(0.39, eps=0.01)
+    )
+    report = diagnose(system, {"start": np.linspace(0.1, 3, 24)}, 20_000, 10_000)
+    assert (report["lyapunov"] > 6 / 10_000).any()
+    assert "chaotic" not in report["regime"]
 
 
 def test_a_cycle_that_the_loss_cannot_see():
@@ -87,17 +111,13 @@ def test_minibatch_noise_is_not_chaos():
     )
     report = diagnose(system, {"learning_rate": [1e-4, 1e-3, 1e-2, 3e-2]}, 600, 300)
     assert report["regime"][0] == "drifting"
-    assert set(report["regime"].values) == {"drifting", "noisy"}
-    assert (abs(report["lyapunov"]) < 0.1).all()
+    assert report["regime"].isin(["drifting", "noisy"])[report["lyapunov"] < 6 / 300].all()
+    assert (report["lyapunov"][:2] < 6 / 300).all()
 
 
 def test_slow_training_in_bfloat16_has_not_settled():
     weights = jnp.linspace(1, 3, 50, dtype=jnp.bfloat16)
-    system = sweeps.training(
-        lambda w: jnp.sum(w.astype(float) ** 2),
-        weights,
-        functools.partial(optax_ada.amsgrad, last=True),
-    )
+    system = sweeps.training(lambda w: jnp.sum(w.astype(float) ** 2), weights, compensated_amsgrad)
     assert verdicts(diagnose(system, {"learning_rate": [3e-5]})) == [("undetermined", 0)]
 
 

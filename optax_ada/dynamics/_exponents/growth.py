@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ada.dynamics._exponents.tangents import tangent_step
-from optax_ada.dynamics._motion.regimes import LEAST_STEPS
 from optax_ada.dynamics._vectors import floats_of, inner_product, random_like
 from optax_ada.sweeps import Run, checked_span
 
 State = TypeVar("State")
 Observables = dict[str, jax.Array]
 
+LEAST_STEPS = 32
 # A new tangent gets up to this many steps of the transient to turn towards the fastest direction.
 _ALIGNMENT_STEPS = 200
 # The share of the first direction that is added in each step to a tangent that never restarts.

@@ -45,7 +45,7 @@ def lyapunov(
     window = Window.checked(steps, transient, warm_start)
 
     def summarize(runs: Measured[Growth]) -> dict[str, np.ndarray]:
-        exponent, error = estimate(np.asarray(runs.evidence.growth), runs.diverged_at)
+        exponent, error = estimate(np.asarray(runs.evidence.growth), runs.diverged_at >= 0)
         return {"lyapunov": exponent, "lyapunov_error": error}
 
     report = measure(
@@ -67,11 +67,11 @@ def lyapunov(
     return report
 
 
-def estimate(growth: np.ndarray, diverged_at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def estimate(growth: np.ndarray, diverged: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Exponents and their standard errors. `growth` has the runs first and the steps last."""
     exponent = growth.mean(-1, dtype=float)
     error = _series.block_means(growth, _STRETCHES).std(-1, ddof=1) / np.sqrt(_STRETCHES)
-    exponent[diverged_at >= 0] = error[diverged_at >= 0] = np.nan
+    exponent[diverged] = error[diverged] = np.nan
     return exponent, error
 
 

@@ -127,7 +127,7 @@ class _SpectrumProbe:
 
 
 def _summarize(runs: Measured[_Growths]) -> dict[str, np.ndarray]:
-    found = largest.estimate(np.swapaxes(runs.evidence.growth, 1, 2), runs.diverged_at)
+    found = largest.estimate(np.swapaxes(runs.evidence.growth, 1, 2), runs.diverged_at >= 0)
     order = np.argsort(-found[0], axis=1)
     exponents, errors = (np.take_along_axis(values, order, 1) for values in found)
     # The dimension jumps where the largest exponent crosses 0, so rounding must not decide that.

@@ -1,23 +1,13 @@
 """What does a warm-started chain of short runs do, from one rate to the next?"""
 
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from scipy import ndimage
 
-from optax_ada.dynamics._exponents.growth import CHAINED, Growth, GrowthProbe
-from optax_ada.dynamics._motion import periods
-from optax_ada.sweeps import (
-    Grid,
-    GridLike,
-    Measured,
-    System,
-    checked_span,
-    measure,
-    whole_number,
-)
-
-# The least growth of a perturbation, in e-folds over a window, that counts as chaos.
-_GROWTH = 2.0
+from optax_ada.dynamics._exponents.growth import CHAINED, LEAST_STEPS, Growth, GrowthProbe
+from optax_ada.dynamics._motion import rules
+from optax_ada.dynamics._motion.evidence import Evidence
+from optax_ada.sweeps import GridLike, Measured, System, checked_span, measure, whole_number
 
 
 def diagnose_chain(
@@ -32,23 +22,23 @@ def diagnose_chain(
 ) -> xr.Dataset:
     """Regimes along the last axis of a warm-started sweep whose runs are too short to judge alone.
 
-    Each run counts as one sample: the midrange of `observable` over its steps. It fails where
-    the grid is so coarse that this drifts by `tolerance` from one run to the next. A cycle
-    whose period divides `steps` looks settled from run to run: `spread` shows it.
+    Each run counts as one sample: the midrange of `observable` over its steps. The rules of
+    `diagnose` judge the samples around a run as they would the steps of one long run. This fails
+    where the grid is so coarse that the samples drift by `tolerance` from one run to the next. A
+    cycle whose period divides `steps` looks settled from run to run: `spread` shows it.
 
     Args:
         system: As for `sweeps.sweep`, and so are `grid`, `steps` and `progress`.
         observable: A scalar observable of the step.
-        tolerance: How close two samples must be to count as equal. Where that shows no period
-            and no perturbation grows, twice as much is allowed.
-        window: The neighbouring runs on which each is judged.
+        tolerance: How close two samples must be to count as equal. Where that shows no period,
+            twice as much is allowed.
+        window: The neighbouring runs on which each is judged; at least 16 are used. Growth is
+            measured over these and as many before them.
 
     Returns:
         For each run: the sample, under the observable's name; its `period`, in runs; the
-        observable's `spread` within the run; `lyapunov`, per step, over the window;
-        `diverged_at`; and `regime`. That is "settled" or "periodic" by
-        the period; without one, "drifting" if the samples only rise or fall, "chaotic" if a
-        perturbation grows, and else "undetermined". The exponent can be high by 1e-4.
+        observable's `spread` within the run; `lyapunov`, per step, around the run;
+        `diverged_at`; and `regime`, as from `diagnose`. The exponent can be high by 1e-4.
 
     Example:
         >>> import numpy as np
@@ -61,9 +51,10 @@ def diagnose_chain(
         >>> report["regime"].sel(r=[2.7, 3.3, 3.88], method="nearest").values.tolist()
         ['settled', 'periodic', 'chaotic']
     """
-    asked = Grid(grid)
-    axis, window = asked.dims[-1], whole_number("window", window, 2, asked.shape[-1])
+    window = whole_number("window", window, 2)
     steps, _ = checked_span(steps, 0)
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be >= 0; got {tolerance}.")
     if observable in ("spread", "lyapunov", "regime", "period"):
         raise ValueError(f"diagnose_chain reports {observable!r} itself: rename the observable.")
 
@@ -91,33 +82,26 @@ def diagnose_chain(
         added=("regime", "period"),
         progress=progress,
     )
-    period, loose_period = (
-        periods.period(report[observable], axis, tolerance=allowed, window=window).values
-        for allowed in (tolerance, 2 * tolerance)
+    samples, dims = report[observable].values, report["lyapunov"].dims
+    # Each run lies in the middle of the second half of its samples, where a period is sought.
+    half, count = max(window, LEAST_STEPS // 2), samples.shape[-1]
+    ends = np.minimum(np.maximum(np.arange(count) + half // 2, half), count - 1)
+    around = np.maximum(ends[:, None] + np.arange(-2 * half, 1), 0)
+    nearby = samples[..., around].reshape(-1, 2 * half + 1).astype(float)
+    growth = report["lyapunov"].values[..., around[:, 1:]].reshape(-1, 2 * half)
+    # The tangent's renewal adds a little growth, by which a neutral point would seem to repel.
+    least_growth = (growth - CHAINED.renewal) * steps
+    with np.errstate(invalid="ignore"):
+        moves, sizes = np.diff(nearby)[..., None], abs(nearby)
+    diverged = report["diverged_at"].values.ravel() >= 0
+    precision = float(jnp.finfo(jnp.result_type(samples.dtype, float)).eps)
+    evidence = Evidence(
+        moves, sizes[:, -1], sizes[:, 0], diverged, precision, least_growth, False, tolerance
     )
-    # Unlike a running sum, this keeps one run's NaN out of the windows that do not hold it.
-    exponent = ndimage.correlate1d(report["lyapunov"].values, np.full(window, 1 / window))
-    grows = exponent * window * steps > _GROWTH
-    # Just after a doubling the branches part quickly, so allow the samples to differ more.
-    period = np.where((period == 0) & ~grows, loose_period, period)
-    diverged = report["diverged_at"].values >= 0
-    rises = np.diff(report[observable].values, append=np.nan)
-    one_way = [~ndimage.maximum_filter1d(turned, window) for turned in (rises < 0, rises > 0)]
-    # The passage from one cycle to another also has no period and a growing tangent. Only
-    # a stretch longer than two windows counts as chaos.
-    lasting = ndimage.minimum_filter1d(period == 0, 2 * window + 1)
-    lasting = ndimage.maximum_filter1d(lasting, 2 * window + 1)
-    conditions = {
-        "diverged": diverged,
-        "settled": period == 1,
-        "periodic": period > 1,
-        "drifting": one_way[0] | one_way[1],
-        "chaotic": grows & lasting,
+    places, periods = rules.judge(evidence)
+    found = {
+        "regime": rules.REGIMES[places],
+        "period": periods,
+        "lyapunov": np.where(diverged, np.nan, growth.mean(1)),
     }
-    regime = np.select(list(conditions.values()), list(conditions), "undetermined")
-    dims = report["lyapunov"].dims
-    return report.assign(
-        regime=(dims, regime.astype(object)),
-        period=(dims, np.where(diverged, 0, period)),
-        lyapunov=(dims, np.where(diverged, np.nan, exponent)),
-    )
+    return report.assign({name: (dims, got.reshape(samples.shape)) for name, got in found.items()})

@@ -2,13 +2,13 @@
 
 import zlib
 
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics import _series
-from optax_ada.dynamics._exponents import largest
 from optax_ada.dynamics._exponents.growth import Window
-from optax_ada.dynamics._motion import regimes
+from optax_ada.dynamics._motion import rules
+from optax_ada.dynamics._motion.evidence import Evidence
 from optax_ada.dynamics._motion.probe import (
     FIT_OBSERVABLES,
     MotionProbe,
@@ -31,14 +31,14 @@ def diagnose(
 ) -> xr.Dataset:
     """Names each run's regime from the motion of its state and its Lyapunov exponent.
 
-    A run that is still closing in on a cycle, as near a bifurcation, is `oscillating`: a longer
-    transient finds its period. Arguments are those of `sweeps.sweep`.
+    A run that is still closing in on a cycle, as near a bifurcation, is `oscillating` or
+    `undetermined`: a longer transient finds its period. Arguments are those of `sweeps.sweep`.
 
     Returns:
         For each run:
 
         - `regime`: "drifting", "settled", "periodic", "quasiperiodic", "oscillating", "noisy",
-          "chaotic", "diverged" or "undetermined", and the `reason` for it.
+          "chaotic", "diverging", "diverged" or "undetermined", and the `reason` for it.
         - `period`: 1 at a fixed point, 0 where there is none.
         - `lyapunov`, `lyapunov_error` and `diverged_at`, as from `lyapunov`.
         - Of the motion: its `amplitude`, its `straightness` (0 to 1) and how `broadband` it is.
@@ -56,16 +56,13 @@ def diagnose(
     """
     window = Window.checked(steps, transient, warm_start)
     last_quarter = window.steps - (window.steps - window.transient) // 4
-    # As objects, each run holds a reference and not a copy of the text.
-    texts = np.array([(rule.regime, rule.reason) for rule in regimes.RULES], object)
     report = measure(
         system,
         grid,
         MotionProbe(),
-        MotionSettings(*window.seeding, fit_from=last_quarter),
+        MotionSettings(*window.seeding, last_quarter),
         _summarize,
-        # A resume folder stores each verdict by its number, which other rules would misread.
-        purpose=f"diagnose {zlib.crc32(str(texts.tolist()).encode()):08x}",
+        purpose=f"diagnose {zlib.crc32(' '.join(rules.CRITERIA).encode()):08x}",
         steps=window.steps,
         transient=window.transient,
         lead_in=window.lead_in,
@@ -75,34 +72,32 @@ def diagnose(
         trust_resume_dir=trust_resume_dir,
         progress=progress,
     )
-    rule = report["regime"]
-    regime, reason = texts.T[:, rule.values]
-    return report.assign(regime=(rule.dims, regime), reason=(rule.dims, reason))
+    dims, places = report["regime"].dims, report["regime"].values
+    return report.assign(regime=(dims, rules.REGIMES[places]), reason=(dims, rules.REASONS[places]))
 
 
 def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
-    """Each run's results, with its index into the rules as its `regime`."""
-    growth, moves, norms, first_norms, first_fits, holds_key = map(np.asarray, runs.evidence)
-    diverged, noisy = runs.diverged_at >= 0, runs.noisy or bool(holds_key.any())
-    evidence = regimes.gather(
-        regimes.Steps(
-            moves, norms, first_norms[:, 0], diverged, runs.position_dtypes, growth, noisy
-        )
+    """Each run's results, with its place among the criteria as its `regime`."""
+    record = runs.evidence
+    growth, moves, norms = map(np.asarray, (record.growth, record.move, record.norm))
+    precision = max(float(jnp.finfo(dtype).eps) for dtype in runs.position_dtypes)
+    diverged = runs.diverged_at >= 0
+    evidence = Evidence(
+        moves, norms[:, -1], norms[:, 0], diverged, precision, growth, record.noise.present
     )
-    verdicts = regimes.judge(evidence)
-    exponent, error = largest.estimate(growth, runs.diverged_at)
     results = {
-        "regime": verdicts.rule,
-        "period": verdicts.period,
-        "lyapunov": exponent,
-        "lyapunov_error": error,
-        "amplitude": evidence.path.amplitude,
-        "straightness": evidence.path.straightness,
-        "broadband": np.where(verdicts.period == 1, 0, evidence.path.broadband),
+        "lyapunov": evidence.growth / evidence.window,
+        "lyapunov_error": evidence.growth_error / evidence.window,
+        "amplitude": evidence.amplitude.astype(float) * evidence.unit,
+        "straightness": evidence.straightness.astype(float),
     }
+    broadband = evidence.broadband.astype(float)
+    places, periods = rules.judge(evidence)
+    results = {"regime": places, "period": periods, **results}
+    results["broadband"] = np.where(periods == 1, 0, broadband)
     levels = {name: _last_quarter(values) for name, values in runs.observables.items()}
     if fit := next((name for name in FIT_OBSERVABLES if name in levels), None):
-        first = _last_quarter(first_fits)
+        first = _last_quarter(np.asarray(record.first_fit))
         results["fit"] = (first - levels[fit]) / abs(first)
     if taken := sorted(levels.keys() & {*results, "reason", "diverged_at"}):
         raise ValueError(
@@ -112,4 +107,4 @@ def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
 
 
 def _last_quarter(values: np.ndarray) -> np.ndarray:
-    return _series.block_means(values, 4)[:, -1]
+    return values[:, -(values.shape[1] // 4) :].mean(1, dtype=float)

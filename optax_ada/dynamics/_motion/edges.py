@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from optax_ada.dynamics._motion import regimes
+from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.diagnosis import diagnose
 from optax_ada.sweeps import Grid, System
 
@@ -33,7 +33,7 @@ def boundaries(
     It misses a window that lies between two points of the same regime. Right at a bifurcation
     runs converge too slowly to be judged, so `lower` and `upper` can stay further apart than
     `rtol`: a longer transient narrows that. The runs between them are undetermined, or are still
-    closing in on a cycle.
+    closing in on a cycle. A `diverging` run counts as "diverged".
 
     Args:
         system: As for `diagnose`, and so are `steps`, `transient` and `progress`.
@@ -102,8 +102,10 @@ def _varied_axis(grid: Mapping[str, object]) -> tuple[str, list[float]]:
 
 
 def _regime(report: xr.Dataset) -> list[str]:
-    unsure = {regimes.HELD.reason: _HELD, regimes.NEAR_CYCLE.reason: _UNKNOWN}
-    columns = (report[name].values.ravel() for name in ("regime", "period", "reason"))
+    unsure = {rules.CRITERIA["held"].reason: _HELD, rules.CRITERIA["fading"].reason: _UNKNOWN}
+    # Whether a run has overflowed yet depends only on its length, so that is no boundary.
+    regimes = report["regime"].where(report["regime"] != "diverging", "diverged")
+    columns = (each.values.ravel() for each in (regimes, report["period"], report["reason"]))
     return [
         unsure.get(reason, f"{regime} {period}" if period > 1 else regime)
         for regime, period, reason in zip(*columns, strict=True)

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
-from optax_ada.dynamics._motion import regimes
+from optax_ada.dynamics._exponents.growth import LEAST_STEPS
+from optax_ada.dynamics._motion import rules
+from optax_ada.dynamics._motion.evidence import Evidence
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of
 from optax_ada.sweeps import whole_number
@@ -17,10 +20,16 @@ from optax_ada.sweeps import whole_number
 _SAMPLES, _LEAST_PER_ARRAY = 512, 4
 # This keeps the state under 1 MB, even in float64.
 _LONGEST_WINDOW = 8192
+_HEADER, _NO_LOSS = 3, -np.inf
 
 
 class MonitorState(NamedTuple):
-    """The sampled weights, and their last moves. Step `t` is kept in row `t % window`."""
+    """The sampled weights, and their last moves. Step `t` is kept in row `t % window`.
+
+    Checkpoints fix these names and shapes. So `norms` holds a header, and then the last losses in
+    order. The header is minus the weights' norm, their type's precision and the share of them that
+    is sampled. Version 0.2 kept each step's norm there, which the first sign tells apart.
+    """
 
     steps_seen: jax.Array
     sample: jax.Array
@@ -43,13 +52,14 @@ class Regime(NamedTuple):
     reason: str
 
 
-def monitor(window: int = 256) -> optax.GradientTransformation:
+def monitor(window: int = 256) -> optax.GradientTransformationExtraArgs:
     """An Optax transformation that passes updates through, and keeps a record for `regime`.
 
     It follows a fixed random sample of about 512 weights, with some from every array, so that its
     cost does not grow with the arrays. Motion that is confined to a few weights of a large array
     can escape it. Put it last in the chain. If `update` gets no `params`, it adds up the updates
-    instead, which is slower.
+    instead, which is slower. Give `update` the loss as `value=loss`, and `regime` also reports
+    on that.
 
     Args:
         window: The number of recent steps to keep, from 32 to 8192.
@@ -68,11 +78,12 @@ def monitor(window: int = 256) -> optax.GradientTransformation:
         >>> dynamics.regime(state)
         Regime(regime='periodic', period=2, reason='repeats')
     """
-    window = whole_number("window", window, regimes.LEAST_STEPS, _LONGEST_WINDOW)
+    window = whole_number("window", window, LEAST_STEPS, _LONGEST_WINDOW)
 
     def init(params: optax.Params) -> MonitorState:
         weights = floats_of(params)[0]
-        if not sum(map(jnp.size, weights)):
+        # Optax's `tree_map_params` calls this with a tree that has no leaves.
+        if jax.tree.leaves(params) and not sum(map(jnp.size, weights)):
             raise ValueError("monitor needs params with floating-point arrays.")
         real = np.finfo(jnp.result_type(jnp.float32, *weights)).dtype
         sample = flattened(_sampled(weights), real)
@@ -85,7 +96,12 @@ def monitor(window: int = 256) -> optax.GradientTransformation:
         )
 
     def update(
-        updates: optax.Updates, state: MonitorState, params: optax.Params | None = None
+        updates: optax.Updates,
+        state: MonitorState,
+        params: optax.Params | None = None,
+        *,
+        value: ArrayLike | None = None,
+        **unused: object,
     ) -> tuple[optax.Updates, MonitorState]:
         # Prefer the weights: to sample the updates, XLA has to store them whole.
         arrays, real = floats_of(updates if params is None else params)[0], state.sample.dtype
@@ -96,16 +112,20 @@ def monitor(window: int = 256) -> optax.GradientTransformation:
             sample += state.sample
         emphasis, row = _emphasis(arrays, real), state.steps_seen % window
         norm = jnp.linalg.norm(sample * emphasis)
+        precision = max((float(jnp.finfo(jnp.result_type(x)).eps) for x in arrays), default=0)
+        share = sum(_counts(arrays)) / max(sum(map(jnp.size, arrays)), 1)
+        header = jnp.array([jnp.copysign(norm, -1), precision, share], real)
+        losses = jnp.where(jnp.signbit(state.norms[0]), state.norms[_HEADER + 1 :], _NO_LOSS)
         return _after(norm, updates), MonitorState(
             # Once the window is full only the row matters, and so the count cannot overflow.
             jnp.where(state.steps_seen < window, row, window + row) + 1,
             sample,
-            state.first_norm,
+            jnp.where(state.first_norm > 0, state.first_norm, norm),
             state.moves.at[row].set(sketch((sample - state.sample) * emphasis)),
-            state.norms.at[row].set(norm),
+            jnp.concatenate([header, losses, _recorded(value, real)]),
         )
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def regime(opt_state: optax.OptState) -> Regime:
@@ -113,7 +133,8 @@ def regime(opt_state: optax.OptState) -> Regime:
 
     The rules are those of `diagnose`. With no tangent it never says "chaotic": a chaotic run is
     "oscillating". It is not told of batches, and says "noisy" where the moves look like random
-    draws. Call it outside `jax.jit`.
+    draws. If `update` got `value=loss`, the reason says whether the loss fell or rose, and a last
+    loss that is not finite is "diverged". Call it outside `jax.jit`.
 
     Args:
         opt_state: Any pytree with one monitor's state in it, such as an `nnx.Optimizer`.
@@ -125,17 +146,48 @@ def regime(opt_state: optax.OptState) -> Regime:
     """
     state = _find(opt_state)
     seen, window = int(state.steps_seen), len(state.norms)
-    rows = np.arange(max(seen - window, 0), seen) % window
-    moves, norms = np.asarray(state.moves)[None, rows], np.asarray(state.norms)[None, rows]
-    diverged = np.array([not np.isfinite(state.sample).all()])
-    if seen < regimes.LEAST_STEPS:
-        if diverged:
-            return Regime(regimes.DIVERGED.regime, 0, regimes.DIVERGED.reason)
-        return Regime("undetermined", 0, f"has seen {seen} steps, and needs {regimes.LEAST_STEPS}")
-    steps = regimes.Steps(moves, norms, np.array([state.first_norm]), diverged, (moves.dtype,))
-    verdicts = regimes.judge(regimes.gather(steps))
-    rule = regimes.RULES[verdicts.rule[0]]
-    return Regime(rule.regime, int(verdicts.period[0]), rule.reason)
+    numbers = np.asarray(state.norms, float)
+    if not np.signbit(numbers[0]):
+        # This is a state of version 0.2, or a new one.
+        numbers = np.array([numbers[(seen - 1) % window], 0, 0])
+    (norm, precision, share), losses = abs(numbers[:_HEADER]), numbers[_HEADER:]
+    losses = losses[losses != _NO_LOSS]
+    if not np.isfinite(state.sample).all():
+        return Regime("diverged", 0, "the weights are not finite")
+    if np.isnan(losses[-1:]).any():
+        return Regime("diverged", 0, "the loss is not finite")
+    if seen < LEAST_STEPS or not state.sample.size:
+        return Regime("undetermined", 0, f"has seen {seen} steps, and needs {LEAST_STEPS}")
+    moves = np.asarray(state.moves)[None, np.arange(max(seen - window, 0), seen) % window]
+    # A norm overflows long before the weights do.
+    norms = np.minimum([[norm], [state.first_norm]], np.finfo(moves.dtype).max ** 0.5)
+    precision = max(float(precision), float(np.finfo(moves.dtype).eps))
+    evidence = Evidence(moves, norms[0], norms[1], np.array([False]), precision)
+    (place,), (period,) = rules.judge(evidence)
+    reason = rules.REASONS[place] + _remark(losses, sampled=share < 1)
+    return Regime(rules.REGIMES[place], int(period), reason)
+
+
+def _recorded(value: ArrayLike | None, dtype: np.dtype) -> jax.Array:
+    """The loss as it is stored: NaN if it is not finite."""
+    if value is None:
+        return jnp.full(1, _NO_LOSS, dtype)
+    loss = jnp.ravel(jnp.asarray(value, dtype))
+    if loss.size != 1:
+        raise ValueError(f"value must be the loss, a scalar; got the shape {jnp.shape(value)}.")
+    return jnp.where(jnp.isfinite(loss), loss, jnp.nan)
+
+
+def _remark(losses: np.ndarray, sampled: bool) -> str:
+    """What the loss did, from its mean in the window's first quarter to that in the last."""
+    if not losses.size:
+        return "; only a sample of the weights was seen, and no loss" if sampled else ""
+    finite = losses[np.isfinite(losses)]
+    quarter = max(len(finite) // 4, 1)
+    first, last = (float(f"{part.mean():.4g}") for part in (finite[:quarter], finite[-quarter:]))
+    change = f"{'fell' if last < first else 'rose'} from {first:g} to"
+    gaps = ", and at times was not finite" if len(finite) < len(losses) else ""
+    return f"; the loss {'stayed at' if first == last else change} {last:g}{gaps}"
 
 
 def _find(opt_state: optax.OptState) -> MonitorState:
@@ -172,7 +224,7 @@ def _counts(arrays: list[jax.Array]) -> list[int]:
 
 
 def _sampled(arrays: list[jax.Array]) -> list[jax.Array]:
-    generator, samples = np.random.RandomState(0), []
+    generator, samples = np.random.RandomState(0), [jnp.zeros(0)]
     for array, count in zip(map(jnp.atleast_1d, arrays), _counts(arrays), strict=True):
         # One entry from each of `count` equal stretches.
         edges = np.linspace(0, array.size, count + 1).astype(np.int64)
@@ -187,9 +239,9 @@ def _sampled(arrays: list[jax.Array]) -> list[jax.Array]:
 
 def _emphasis(arrays: list[jax.Array], dtype: np.dtype) -> np.ndarray:
     """Factors that give the sample of each array about the length of the whole array."""
-    counts = np.array(_counts(arrays))
+    counts = np.array(_counts(arrays), int)
     factors = np.sqrt([jnp.size(array) for array in arrays] / np.maximum(counts, 1))
-    places = counts * [1 + jnp.iscomplexobj(array) for array in arrays]
+    places = counts * np.array([1 + jnp.iscomplexobj(array) for array in arrays], int)
     return np.repeat(factors, places).astype(dtype)
 
 

@@ -27,11 +27,11 @@ FIT_OBSERVABLES = ("error", "loss")
 
 
 class MotionSettings(NamedTuple):
-    """The tangent's `Seeding`, and the first step of those over which the fit is averaged."""
+    """The tangent's `Seeding`, and the first step of the window's last quarter."""
 
     restart_at: int
     renewal: float
-    fit_from: int
+    last_quarter: int
 
 
 class Memory(NamedTuple):
@@ -42,19 +42,30 @@ class Memory(NamedTuple):
     first_position: list[jax.Array]
 
 
-class MotionRecord(NamedTuple):
-    """What each step records. `_regimes.Steps` describes the first four.
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Whether the steps draw random numbers. It holds no arrays, so recording it costs nothing."""
 
-    `first_fit` is the fit of the first position. For a noisy system it is measured again on each
-    step's own batch, so that the luck of the first batch does not count as learning.
+    present: bool
+
+
+class MotionRecord(NamedTuple):
+    """What each step records.
+
+    Attributes:
+        growth: The log of the tangent's growth.
+        move: The sketch of the position's change.
+        norm: The length of the position. Before the last quarter, that of the first position.
+        first_fit: The fit of the first position, if there is one. For a noisy system it is
+            measured on each step's own batch, so that a hard first batch is not taken for learning.
     """
 
     growth: jax.Array | np.ndarray
     move: jax.Array | np.ndarray
     norm: jax.Array | np.ndarray
-    first_norm: jax.Array | np.ndarray
-    first_fit: jax.Array | np.ndarray
-    holds_key: jax.Array | np.ndarray
+    first_fit: jax.Array | np.ndarray | None
+    noise: Noise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,14 +78,14 @@ class MotionProbe:
             perturbation,
             first_norm=_norm(position),
             first_fit=jnp.full((), jnp.nan, float),
-            first_position=_position_leaves(run, state) if run.noisy or _holds_key(state) else [],
+            first_position=_position_leaves(run, state) if _is_noisy(run, state) else [],
         )
 
     def lead(
         self, run: Run[State], state: State, carried: Memory, t: jax.Array, settings: MotionSettings
     ) -> tuple[State, Observables, Memory]:
         new, seen = run.step(state, t)
-        return new, seen, _with_first_fit(carried, seen)
+        return new, seen, _with_firsts(carried, seen, run.position(new))
 
     def step(
         self, run: Run[State], state: State, carried: Memory, t: jax.Array, settings: MotionSettings
@@ -83,33 +94,31 @@ class MotionProbe:
         new, seen, perturbation, grown = GrowthProbe().step(
             run, state, carried.perturbation, t, seeding
         )
-        carried, real = _with_first_fit(carried, seen), carried.first_norm.dtype
         before, after = run.position(state), run.position(new)
+        carried, late = _with_firsts(carried, seen, after), t >= settings.last_quarter
         move = list(map(_change, before, after))
-        first_fit = carried.first_fit
-        if carried.first_position and seen.keys() & FIT_OBSERVABLES:
+        first_fit = carried.first_fit if seen.keys() & FIT_OBSERVABLES else None
+        if carried.first_position and first_fit is not None:
             first = _moved_to(run, state, carried.first_position)
             # This step is no part of the run, so it must not print or check anything.
             replay = _jaxpr.rewritten(lambda: _fit(run.step(first, t)[1]), _drop_callbacks)
-            first_fit = jax.lax.cond(t >= settings.fit_from, replay, lambda: carried.first_fit)
+            first_fit = jax.lax.cond(late, replay, lambda: carried.first_fit)
         record = MotionRecord(
             grown.growth,
-            sketch(flattened(move, real)),
-            _norm(before),
-            carried.first_norm,
+            sketch(flattened(move, carried.first_norm.dtype)),
+            jnp.where(late, _norm(after), carried.first_norm),
             first_fit,
-            jnp.array(_holds_key(state)),
+            Noise(bool(carried.first_position)),
         )
         return new, seen, carried._replace(perturbation=perturbation), record
 
 
-def _holds_key(state: object) -> bool:
-    """Whether a leaf is a key, from `jax.random.key` or in the raw form of `PRNGKey`."""
-    return any(
-        jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        or (leaf.dtype == jnp.uint32 and leaf.shape == (2,))
-        for leaf in jax.tree.leaves(state)
-    )
+def _is_noisy(run: Run[State], state: State) -> bool:
+    """Whether the step sees random batches, or draws random numbers of its own."""
+    if run.noisy:
+        return True
+    body = jax.make_jaxpr(run.step)(state, jnp.int32(0))
+    return any(equation.primitive.name == "random_bits" for equation in _jaxpr.equations(body))
 
 
 def _change(start: jax.Array, end: jax.Array) -> jax.Array:
@@ -140,9 +149,13 @@ def _drop_callbacks(equation: _jaxpr.Equation, arrays: list[jax.Array]) -> list[
     return None if equation.outvars else []
 
 
-def _with_first_fit(carried: Memory, seen: Observables) -> Memory:
-    known = carried.first_fit
-    return carried._replace(first_fit=jnp.where(jnp.isnan(known), _fit(seen), known))
+def _with_firsts(carried: Memory, seen: Observables, position: list[jax.Array]) -> Memory:
+    """Keeps the first fit, and the first norm that is not 0, as the measure of later growth."""
+    fit, norm = carried.first_fit, carried.first_norm
+    return carried._replace(
+        first_fit=jnp.where(jnp.isnan(fit), _fit(seen), fit),
+        first_norm=jnp.where(norm > 0, norm, _norm(position)),
+    )
 
 
 def _position_leaves(run: Run[State], state: State) -> list[jax.Array]:

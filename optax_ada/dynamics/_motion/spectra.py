@@ -65,13 +65,20 @@ def spectrum(values: ArrayLike, dim: str = "step", *, window: int | None = None)
 
 def power(rows: np.ndarray) -> np.ndarray:
     """One-sided spectra along the last axis."""
-    return signal.periodogram(rows, fs=rows.shape[-1], window="hann")[1]
+    count = rows.shape[-1]
+    taper = signal.get_window("hann", count)
+    taper = (taper * np.sqrt(2 / (count * taper @ taper))).astype(rows.dtype)
+    # signal.periodogram gives the same, in several times as many passes.
+    transform = fft.rfft((rows - rows.mean(-1, keepdims=True)) * taper)
+    density = transform.real**2 + transform.imag**2
+    density[..., [0] if count % 2 else [0, -1]] /= 2
+    return density
 
 
 def broadband(density: np.ndarray) -> np.ndarray:
     # In noise, a bin's power is exponentially distributed: its median is ln 2 times its mean.
-    mean = density.mean(-1)
-    return np.minimum(np.median(density, -1) / np.log(2) / np.where(mean == 0, 1, mean), 1)
+    mean, median = density.mean(-1), np.sort(density)[..., density.shape[-1] // 2]
+    return np.minimum(median / np.log(2) / np.where(mean == 0, 1, mean), 1)
 
 
 def _lines(density: np.ndarray, frequency: np.ndarray) -> dict[str, np.ndarray]:

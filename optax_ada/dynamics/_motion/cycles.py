@@ -3,58 +3,65 @@
 Orbits and their moves have the axes coordinate, run and time.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from optax_ada.dynamics import _series
 from optax_ada.dynamics._motion import periods
-from optax_ada.dynamics._motion.regimes.paths import Path
 
-_NARROW = np.dtype(np.float32)
-NARROW_TOLERANCE = _series.relative_tolerance(_NARROW)
-# An orbit that every perturbation contracts onto, and that repeats this closely, has arrived.
-_CONTRACTING_TOLERANCE = 1e-4
+_FLOAT32 = np.dtype(np.float32)
+FLOAT32_TOLERANCE = _series.relative_tolerance(_FLOAT32)
+# An attracting orbit that repeats this closely has arrived. A smaller doubling is missed.
+_ARRIVED = 1e-4
 # The most cycles over which rounding is taken to add up. A neutral direction allows any number.
 _MAGNIFICATION = 1000.0
+# A cycle about a drifting centre repeats to this share of its size, within this many steps.
 _RIDING_TOLERANCE, _LONGEST_RIDING = 1e-3, 64
-
-
-class Cycle(NamedTuple):
-    """Each orbit's period, or 0, and whether it is too close to a shorter one to be sure."""
-
-    period: np.ndarray
-    doubtful: np.ndarray
+# Over all its turns, each phase of such a cycle changes by less than this share. Moves that keep
+# within the second share are near a cycle, and so is a rotation that almost closes.
+_RIDING_CHANGE, _NEAR_CHANGE = 0.05, 0.2
 
 
 def find(
-    path: Path, scale: np.ndarray, exponent: np.ndarray, contracting: np.ndarray, dtype: np.dtype
-) -> Cycle:
-    """Looks for a period within the rounding of `dtype`, and failing that within float32's.
-
-    So a slow schedule, which float32 would round away, hides no cycle from float64.
-    """
-    cycle = _within(path.positions, scale, exponent, contracting, dtype)
-    if _series.rounding_step(dtype) < _series.rounding_step(_NARROW):
-        rows = ((cycle.period == 0) | cycle.doubtful) & ~(path.straightness >= 0.5)
-        cycle.period[rows], cycle.doubtful[rows] = _within(
-            path.positions[:, rows], scale[rows], exponent[rows], contracting[rows], _NARROW
-        )
-    return cycle
-
-
-def _within(
     orbit: np.ndarray,
     scale: np.ndarray,
     exponent: np.ndarray,
-    contracting: np.ndarray,
+    attracting: np.ndarray,
+    turning: np.ndarray,
     dtype: np.dtype,
-) -> Cycle:
+) -> np.ndarray:
+    """Each orbit's period or 0, negated where it is too close to a shorter one to be sure.
+
+    It is sought within the rounding of `dtype`, and for a `turning` orbit then within float32's.
+    So a slow schedule, which float32 would round away, hides no cycle from float64.
+    """
+    period = _within_rounding(orbit, scale, exponent, attracting & turning, dtype)
+    if _series.rounding_step(dtype) < _series.rounding_step(_FLOAT32):
+        rows = (period <= 0) & turning
+        period[rows] = _within_rounding(
+            orbit[:, rows], scale[rows], exponent[rows], attracting[rows], _FLOAT32
+        )
+    return period
+
+
+def within(orbit: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """Periods at `tolerance`, or else at twice that: after a doubling, branches part fast."""
+    strict, loose = (periods.shortest_period(orbit, times * tolerance)[0] for times in (1, 2))
+    return np.where(strict > 0, strict, loose)
+
+
+def _within_rounding(
+    orbit: np.ndarray,
+    scale: np.ndarray,
+    exponent: np.ndarray,
+    attracting: np.ndarray,
+    dtype: np.dtype,
+) -> np.ndarray:
     eps, tolerance = _series.rounding_step(dtype), _series.relative_tolerance(dtype)
     period, mismatch = periods.shortest_period(orbit, tolerance * scale)
     # A slow drift repeats from one step to the next, but adds up.
-    period[(period == 1) & (np.ptp(orbit, axis=2).max(0) > 2 * tolerance * scale)] = 0
-    (late,) = np.nonzero((period == 0) & contracting)
+    (still,) = np.nonzero(period == 1)
+    period[still] = np.ptp(orbit[:, still], axis=2).max(0) <= 2 * tolerance * scale[still]
+    (late,) = np.nonzero((period == 0) & attracting)
     period[late], mismatch[late] = _approached(orbit[:, late], scale[late])
 
     # Just below a doubling, rounding or a slow approach makes period p repeat only after 2p.
@@ -68,12 +75,10 @@ def _within(
             first, final = _splits(orbit[:, rows], length, divisor)
             shortest[rows[final < doubt[rows]]] = divisor
             fading[rows] |= final < 0.999 * first - 8 * eps * scale[rows]
-    # A contracting orbit will end on the shorter cycle. But it has not settled while it swings.
-    swings = (shortest == 1) & (
-        np.ptp(orbit[..., -2:], axis=2).max(0) > _CONTRACTING_TOLERANCE * scale
-    )
-    sure = contracting & (cycles_left < _MAGNIFICATION) & ~swings
-    return Cycle(shortest, ((shortest != period) | fading) & ~sure)
+    # An attracting orbit will end on the shorter cycle. But it has not settled while it swings.
+    swings = (shortest == 1) & (abs(orbit[..., -1] - orbit[..., -2]).max(0) > _ARRIVED * scale)
+    sure = attracting & (cycles_left < _MAGNIFICATION) & ~swings
+    return np.where(((shortest != period) | fading) & ~sure, -shortest, shortest)
 
 
 def _splits(orbit: np.ndarray, length: int, divisor: int) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +90,7 @@ def _splits(orbit: np.ndarray, length: int, divisor: int) -> tuple[np.ndarray, n
 def _approached(orbit: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Periods at the looser tolerance, of orbits that come visibly closer to repeating."""
     early, late = np.array_split(orbit, 2, axis=2)
-    period, mismatch = periods.shortest_period(late, _CONTRACTING_TOLERANCE * scale)
+    period, mismatch = periods.shortest_period(late, _ARRIVED * scale)
     for length in np.unique(period[period > 0]):
         (rows,) = np.nonzero(period == length)
         period[rows[~(mismatch[rows] < 0.8 * periods.mismatch(early[:, rows], length))]] = 0
@@ -106,7 +111,7 @@ def riding(moves: np.ndarray, rounding: np.ndarray) -> np.ndarray:
         spread = _phase_spread(moves[:, rows], length)
         drift = abs(moves[:, rows, : moves.shape[2] // length * length].sum(2)).max(0)
         # With no drift, a slow change of the cycle is a rotation that only nearly closes.
-        steady = spread < np.minimum(0.05 * size[rows], 0.05 * drift)
+        steady = spread < _RIDING_CHANGE * np.minimum(size[rows], drift)
         # A split between the halves of the cycle that is dying away is no doubling.
         for divisor in _divisors(length):
             first, final = _splits(moves[:, rows], length, divisor)
@@ -122,7 +127,7 @@ def nearly_periodic(moves: np.ndarray) -> np.ndarray:
     for lag in range(1, max(length // 16, 2) + 1):
         rows = np.flatnonzero(~near)
         if rows.size:
-            near[rows] = _phase_spread(moves[:, rows], lag) < 0.2 * size[rows]
+            near[rows] = _phase_spread(moves[:, rows], lag) < _NEAR_CHANGE * size[rows]
     return near
 
 
