@@ -9,6 +9,7 @@ import jax
 
 from benchmarks import (
     architectures,
+    audit,
     curvature,
     dynamics,
     interfaces,
@@ -35,6 +36,7 @@ SECTIONS = {
     "million": sweeps.a_million_runs,
     "tuning": tuning.against_optuna,
     "dynamics": dynamics.diagnosis,
+    "audit": audit.labels,
     "monitor": monitoring.monitoring,
     "curvature": curvature.curvature_and_zoom,
     "tools": tools.everything_else,

@@ -1,7 +1,5 @@
 """What misleads a classifier of regimes."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
