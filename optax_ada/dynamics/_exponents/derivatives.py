@@ -19,7 +19,7 @@ from optax_ada import _jaxpr
 Result = TypeVar("Result")
 Arrays = tuple[jax.Array, ...]
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _SITE_OF_JAX = Path(jax.__file__).parents[1]
 # Operations that JAX cannot look into. A custom rule around one is the only derivative there is.
 _OPAQUE = frozenset({"pure_callback", "io_callback", "ffi_call", "pallas_call"})
