@@ -30,7 +30,7 @@ from optax_ada._optimizers.storage import (
 )
 
 _LEAST_RHO = 1e-14
-_EPS_RANGE = hyperparameters.Allowed(
+_EPS_RANGE = hyperparameters.AllowedValues(
     "finite and > 0 (it sets the first step's size: at 0 no weight ever moves)",
     lambda value: 0 < value < math.inf,
 )

@@ -34,7 +34,7 @@ from optax_ada._optimizers.trees import check_both_real_or_complex, is_placehold
 Convention = Literal["paper", "torch", "keras", "optax"]
 MaxScope = Literal["element", "leaf"]
 
-# In roots of the maximum. At the highest b2 that packed state allows, mu can reach 100.
+# The limit on mu / sqrt(nu_max). At the highest b2 that packed state allows, a run can reach 100.
 _LARGEST_MU = 200
 
 
@@ -248,7 +248,8 @@ class _Amsgrad:
         mean_log_b2, c2 = _correction(state.mean_log_b2, settings.b2, state.count)
         state = state._replace(mean_log_b1=mean_log_b1, mean_log_b2=mean_log_b2)
         if self.state_dtype is None:
-            # A 1 that XLA cannot fold: on a CPU, a loop that only takes a maximum is slower.
+            # XLA's CPU loop for a bare maximum is slower than one with a product in it. So multiply
+            # by 1, taken from the count so that XLA cannot remove it.
             settings = settings._replace(nu_gain=jnp.minimum(state.count, 1).astype(c2.dtype))
         if self.convention == "paper":
             return state, settings, 1.0

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_ada._optimizers.precision import zeros_sharded_like
 from optax_ada._optimizers.rounding import (
     EXPONENT_BITS,
     bits_of,
@@ -24,10 +23,6 @@ from optax_ada._optimizers.rounding import (
 )
 
 _INT16_BITS = 15
-
-
-def initial(weight: jax.Array, *, packed: bool) -> jax.Array:
-    return zeros_sharded_like(weight, jnp.int16) if packed else jnp.asarray(weight, jnp.float32)
 
 
 @jax.custom_jvp

@@ -1,5 +1,6 @@
 """Keeps updates that are too small for 16-bit weights."""
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -8,10 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from optax_ada._optimizers import carry
-from optax_ada._optimizers.precision import is_narrow
-from optax_ada._optimizers.storage import packed_parts
+from optax_ada._optimizers.precision import is_narrow, zeros_sharded_like
+from optax_ada._optimizers.storage import is_packed
 from optax_ada._optimizers.trees import (
-    Leaf,
     check_float16_fits,
     check_trainable,
     is_placeholder,
@@ -72,8 +72,7 @@ def compensated(tx: optax.GradientTransformation) -> optax.GradientTransformatio
     def init(params: optax.Params) -> CompensatedState:
         check_trainable(params)
         inner_state = inner.init(jax.tree.map(_widen, params))
-        packed = bool(packed_parts(inner_state))
-        return CompensatedState(inner_state, _initial_carry(params, packed))
+        return CompensatedState(inner_state, _initial_carry(params, is_packed(inner_state)))
 
     def update(
         grads: optax.Updates,
@@ -121,23 +120,20 @@ def _initial_carry(params: optax.Params, packed: bool) -> chex.ArrayTree | None:
     if is_placeholder(params):
         # Only a leaf here matches every real carry, be it None, partial or whole.
         return jnp.zeros(())
-    if not has_narrow_leaf(params):
-        return None
-    return jax.tree.map(
-        lambda leaf: carry.initial(leaf, packed=packed) if _has_narrow_type(leaf) else None, params
-    )
+    int16_zeros = functools.partial(zeros_sharded_like, dtype=jnp.int16)
+    start = int16_zeros if packed else functools.partial(jnp.asarray, dtype=jnp.float32)
+    carries = jax.tree.map(lambda leaf: start(leaf) if _has_narrow_type(leaf) else None, params)
+    return carries if has_narrow_leaf(params) else None
 
 
 def _exact_weights(params: optax.Params, carries: chex.ArrayTree | None) -> optax.Params:
-    def exact(weight: jax.Array, stored: Leaf) -> jax.Array:
-        if stored is None or not _has_narrow_type(weight):
-            return _widen(weight)
-        return carry.exact_weight(weight, stored)
-
     weights, structure = jax.tree.flatten(params)
-    return jax.tree.unflatten(
-        structure, map(exact, weights, leaves_like(params, carries, "state.carry"))
-    )
+    stored = leaves_like(params, restricted_to(params, carries), "state.carry")
+    exact = [
+        carry.exact_weight(w, c) if c is not None and _has_narrow_type(w) else _widen(w)
+        for w, c in zip(weights, stored, strict=True)
+    ]
+    return jax.tree.unflatten(structure, exact)
 
 
 @jax.jit

@@ -21,8 +21,8 @@ Checked: TypeAlias = float | jax.Array
 Mask: TypeAlias = chex.ArrayTree | Callable[[optax.Params], chex.ArrayTree] | None
 
 
-class Allowed(NamedTuple):
-    """The values that a hyper-parameter may take."""
+class AllowedValues(NamedTuple):
+    """What a hyper-parameter may be."""
 
     description: str
     contains: Callable[[float], bool]
@@ -30,21 +30,21 @@ class Allowed(NamedTuple):
     traced_limit: float | None = None
 
 
-DECAY = Allowed("in [0, 1)", lambda value: 0 <= value < 1)
-NON_NEGATIVE = Allowed("finite and >= 0", lambda value: 0 <= value < math.inf)
+DECAY = AllowedValues("in [0, 1)", lambda value: 0 <= value < 1)
+NON_NEGATIVE = AllowedValues("finite and >= 0", lambda value: 0 <= value < math.inf)
 
 
-def decay_range(state_dtype: CheckedStateDType, packed_limit: float) -> Allowed:
+def decay_range(state_dtype: CheckedStateDType, packed_limit: float) -> AllowedValues:
     """In a packed moment, rounding noise would swamp an average slower than the limit."""
     if not isinstance(state_dtype, str):
         return DECAY
     # The margin admits the limit as float32 rounds it.
     limit = packed_limit + 1e-7
     description = f'in [0, {packed_limit}] with state_dtype="packed" (float32 state has no limit)'
-    return Allowed(description, lambda value: 0 <= value <= limit, limit)
+    return AllowedValues(description, lambda value: 0 <= value <= limit, limit)
 
 
-def scalar(name: str, value: Scalar, allowed: Allowed) -> Checked:
+def scalar(name: str, value: Scalar, allowed: AllowedValues) -> Checked:
     """Returns a concrete value as a float, in range, and a traced one as it is."""
     numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     dtype = np.dtype(getattr(value, "dtype", type(value))) if numeric else None
@@ -73,7 +73,7 @@ def scalar(name: str, value: Scalar, allowed: Allowed) -> Checked:
 
 
 def schedule(
-    name: str, value: ScalarOrSchedule, allowed: Allowed
+    name: str, value: ScalarOrSchedule, allowed: AllowedValues
 ) -> Callable[[jax.Array], Checked]:
     """Returns the checked value as a function of the number of updates done."""
     if callable(value):

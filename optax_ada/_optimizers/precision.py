@@ -23,10 +23,6 @@ def wide(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jnp.float32 if is_narrow(dtype) else dtype)
 
 
-def real_dtype(dtype: DTypeLike) -> np.dtype:
-    return jnp.finfo(dtype).dtype
-
-
 def widest_real(tree: chex.ArrayTree) -> np.dtype:
     """float64 if any leaf is in double precision, else float32."""
     double = any(leaf.dtype in (jnp.float64, jnp.complex128) for leaf in jax.tree.leaves(tree))

@@ -9,13 +9,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from optax_ada._optimizers.precision import (
-    is_inexact,
-    real_dtype,
-    wide,
-    with_precision,
-    zeros_sharded_like,
-)
+from optax_ada._optimizers.precision import is_inexact, wide, with_precision, zeros_sharded_like
 
 Arrays: TypeAlias = tuple[jax.Array, ...]
 StateDType: TypeAlias = DTypeLike | Literal["packed"] | None
@@ -66,7 +60,7 @@ def zero_moments(params: optax.Params, dtype: np.dtype | None, *, squared: bool)
         param = jnp.asarray(param)
         stored = param.dtype
         if is_inexact(stored):
-            real = wide(real_dtype(stored)) if dtype is None else dtype
+            real = wide(jnp.finfo(stored).dtype) if dtype is None else dtype
             stored = real if squared else with_precision(stored, real)
         return zeros_sharded_like(jnp.real(param) if jnp.iscomplexobj(param) else param, stored)
 
@@ -78,20 +72,18 @@ class PackedState(Protocol):
     """A rule's state with one word for each weight."""
 
     @property
-    def count(self) -> jax.Array: ...
-
-    @property
     def words(self) -> optax.Updates: ...
 
     def unpacked(self) -> optax.OptState: ...
 
 
-def _is_packed(node: object) -> bool:
+def _has_words(node: object) -> bool:
     return isinstance(node, tuple) and isinstance(node, PackedState)
 
 
-def packed_parts(opt_state: optax.OptState) -> list[PackedState]:
-    return list(filter(_is_packed, jax.tree.leaves(opt_state, is_leaf=_is_packed)))
+def is_packed(opt_state: optax.OptState) -> bool:
+    """Whether it holds packed moments, at any depth."""
+    return any(map(_has_words, jax.tree.leaves(opt_state, is_leaf=_has_words)))
 
 
 def unpacked(opt_state: optax.OptState) -> optax.OptState:
@@ -109,5 +101,5 @@ def unpacked(opt_state: optax.OptState) -> optax.OptState:
         Array([ 0.5, -2. ], dtype=float32)
     """
     return jax.tree.map(
-        lambda node: node.unpacked() if _is_packed(node) else node, opt_state, is_leaf=_is_packed
+        lambda node: node.unpacked() if _has_words(node) else node, opt_state, is_leaf=_has_words
     )

@@ -79,9 +79,12 @@ class _Descent(NamedTuple):
 
 
 def bare(
-    rule: Rule[State, Settings], settings_at: Callable[[jax.Array], Settings]
+    rule: Rule[State, Settings],
+    settings_at: Callable[[jax.Array], Settings],
+    descent_at: Callable[[jax.Array, optax.Params], _Descent] = lambda count, params: _Descent(),
+    mask: Callable[[optax.Params], tuple[bool, ...]] = lambda params: (),
 ) -> optax.GradientTransformationExtraArgs:
-    """The rule alone. `settings_at` gives its hyper-parameters after a number of updates."""
+    """The rule with no compensation. The functions of a count get the number of updates done."""
 
     def init(params: optax.Params) -> State:
         check_trainable(params)
@@ -90,8 +93,11 @@ def bare(
     def update(
         grads: optax.Updates, state: State, params: optax.Params | None = None, **extra_args: object
     ) -> tuple[optax.Updates, State]:
-        params = _trained(rule, state, params)
-        return _update(rule, None, settings_at(state.count), _Descent(), grads, state, params)
+        params = restricted_to(getattr(state, _storage(rule, state).fields[0]), params)
+        descent = _Descent() if grads is None else descent_at(state.count, params)
+        decays = descent.coupled_decay is not None or descent.decoupled_decay is not None
+        decayed = mask(params) if decays else None
+        return _update(rule, decayed, settings_at(state.count), descent, grads, state, params)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -111,27 +117,22 @@ def optimizer(
     decay_at = hyperparameters.schedule("weight_decay", weight_decay, non_negative)
     hyperparameters.choice("decoupled_weight_decay", decoupled_weight_decay, (False, True))
     hyperparameters.choice("last", last, (False, True))
-    mask = hyperparameters.decay_mask(weight_decay_mask)
 
-    def descend(
-        grads: optax.Updates, state: State, params: optax.Params | None = None, **extra_args: object
-    ) -> tuple[optax.Updates, State]:
-        params = _trained(rule, state, params)
-        scale, decay, decayed = -rate_at(state.count), decay_at(state.count), None
-        if hyperparameters.is_zero(decay) or grads is None:
-            descent = _Descent(scale)
-        elif params is None and (isinstance(decay, float) or callable(weight_decay)):
+    def descent_at(count: jax.Array, params: optax.Params | None) -> _Descent:
+        scale, decay = -rate_at(count), decay_at(count)
+        if hyperparameters.is_zero(decay):
+            return _Descent(scale)
+        if params is not None and decoupled_weight_decay:
+            return _Descent(scale, decoupled_decay=decay)
+        if params is not None:
+            return _Descent(scale, coupled_decay=decay)
+        if isinstance(decay, float) or callable(weight_decay):
             raise ValueError("weight_decay needs the weights: call update(grads, state, params).")
-        elif params is None:
-            # inject_hyperparams traces even the default of 0. Any other value must not go unseen.
-            descent = _Descent(jnp.where(decay == 0, scale, jnp.nan))
-        elif decoupled_weight_decay:
-            descent, decayed = _Descent(scale, decoupled_decay=decay), mask(params)
-        else:
-            descent, decayed = _Descent(scale, coupled_decay=decay), mask(params)
-        return _update(rule, decayed, settings_at(state.count), descent, grads, state, params)
+        # inject_hyperparams traces even the default of 0. Any other value must not go unseen.
+        return _Descent(jnp.where(decay == 0, scale, jnp.nan))
 
-    whole = compensated(optax.GradientTransformationExtraArgs(rule.init, descend))
+    mask = hyperparameters.decay_mask(weight_decay_mask)
+    whole = compensated(bare(rule, settings_at, descent_at, mask))
 
     def init(params: optax.Params) -> CompensatedState:
         if not last and has_narrow_leaf(params):
@@ -151,13 +152,6 @@ def optimizer(
         return whole.update(grads, state, params)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _trained(
-    rule: Rule[State, Settings], state: State, params: optax.Params | None
-) -> optax.Params | None:
-    """The part of `params` that has moments."""
-    return restricted_to(getattr(state, _storage(rule, state).fields[0]), params)
 
 
 def _storage(rule: Rule[State, Settings], state: object) -> Storage:
@@ -204,16 +198,9 @@ def _update(
             continue
         check_both_real_or_complex(grad, weight)
         check_float16_fits(grad, weight)
-        decays = decayed is not None and decayed[i]
+        own = descent if decayed and decayed[i] else _Descent(descent.scale)
         update, stored[i] = _update_leaf(
-            rule,
-            storage,
-            settings,
-            descent if decays else _Descent(descent.scale),
-            state.count,
-            grad,
-            stored[i],
-            weight if decays else None,
+            rule, storage, settings, own, state.count, grad, stored[i], weight
         )
         updates.append(update)
 
@@ -250,15 +237,13 @@ def _update_leaf(
     real = widest_real((grad, moments))
     result = grad.dtype if is_inexact(grad.dtype) else with_precision(moments[0].dtype, real)
     settings = _cast(settings, real)
-    grad, (scale, coupled, decoupled), wide_weight = _cast(
-        (grad, descent, weight), with_precision(result, real)
-    )
-    if coupled is not None and wide_weight is not None:
-        grad += coupled * wide_weight
+    grad, descent = _cast((grad, descent), with_precision(result, real))
+    if descent.coupled_decay is not None and weight is not None:
+        grad += descent.coupled_decay * weight.astype(grad.dtype)
     stored = storage.save(rule.accumulate(storage.admit(grad), moments, settings, count), count)
-    update = scale * rule.direction(grad, storage.load(stored), settings)
-    if decoupled is not None and wide_weight is not None:
-        update += decoupled * wide_weight
+    update = descent.scale * rule.direction(grad, storage.load(stored), settings)
+    if descent.decoupled_decay is not None and weight is not None:
+        update += descent.decoupled_decay * weight.astype(grad.dtype)
     return update.astype(result), stored
 
 

@@ -54,14 +54,15 @@ def check_trainable(params: optax.Params) -> None:
         )
 
 
-def restricted_to(trained: chex.ArrayTree, params: optax.Params | None) -> optax.Params | None:
-    """`params` with None where `trained` has it: Equinox users pass the unfiltered model."""
-
-    def keep(weight: object, counterpart: object) -> object:
-        return None if counterpart is None else weight
-
+def restricted_to(reference: chex.ArrayTree, tree: chex.ArrayTree | None) -> chex.ArrayTree | None:
+    """`tree` with None where `reference` has it. Equinox users pass unfiltered models as params."""
     with _naming_the_tree("params"):
-        return jax.tree.map(keep, params, trained, is_leaf=lambda node: node is None)
+        return jax.tree.map(
+            lambda x, seen: None if seen is None else x,
+            tree,
+            reference,
+            is_leaf=lambda x: x is None,
+        )
 
 
 def leaves_like(reference: chex.ArrayTree, tree: chex.ArrayTree | None, name: str) -> list[Leaf]:
@@ -73,7 +74,7 @@ def leaves_like(reference: chex.ArrayTree, tree: chex.ArrayTree | None, name: st
 
     with _naming_the_tree(name):
         leaves = structure.flatten_up_to(  # type: ignore[attr-defined]
-            jax.tree.map(spread_none, tree, reference, is_leaf=lambda node: node is None)
+            jax.tree.map(spread_none, tree, reference, is_leaf=lambda x: x is None)
         )
     for (path, expected), leaf in zip(entries, leaves, strict=True):
         if leaf is not None and not (isinstance(leaf, jax.Array) and leaf.shape == expected.shape):

@@ -186,6 +186,15 @@ def test_the_carry_is_never_skipped_silently(tx):
         tx.update(weights, tx.init(jnp.ones(2)), weights)
 
 
+def test_a_leaf_left_out_of_grads_and_params_keeps_its_carry():
+    tx, part = amsgrad(1e-4, last=True), {**WEIGHTS, "scale": None}
+    _, before = tx.update(WEIGHTS, tx.init(WEIGHTS), WEIGHTS)
+    updates, after = tx.update(part, before, part)
+    np.testing.assert_array_equal(updates["scale"], 0)
+    np.testing.assert_array_equal(after.carry["scale"], before.carry["scale"])
+    assert (after.carry["kernel"] != before.carry["kernel"]).all()
+
+
 @narrow_types
 @both_carries
 def test_infinite_weights_stay_and_nan_shows(dtype, state_dtype):

@@ -161,6 +161,7 @@ def test_init_continues_an_optax_run_in_a_chain():
 def test_an_nnx_optimizer_of_optax_continues_as_one_of_ours():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
+    @jax.default_matmul_precision("highest")  # TF32 on a GPU would magnify the last bits.
     def train(model, optimizer):
         for _ in range(3):
             optimizer.update(model, nnx.grad(lambda m: (m(GRADS["bias"]) ** 2).mean())(model))

@@ -10,7 +10,7 @@ import optax
 
 from optax_ada._optimizers.amsgrad import PackedAmsgradState, log_decay
 from optax_ada._optimizers.compensation import CompensatedState
-from optax_ada._optimizers.storage import packed_parts, unpacked
+from optax_ada._optimizers.storage import is_packed, unpacked
 from optax_ada._optimizers.trees import Path, is_placeholder, map_by_path
 
 Ported: TypeAlias = tuple[optax.GradientTransformationExtraArgs, optax.OptState]
@@ -54,7 +54,7 @@ def _filled(fresh: optax.OptState, progress: Progress) -> optax.OptState:
     state = state._replace(count=jnp.asarray(progress.steps, jnp.int32), **fields)
     if isinstance(fresh, PackedAmsgradState) and progress.corrects_maximum and progress.steps:
         return fresh.packed(state, nu_unit=1 - progress.decays[1] ** progress.steps)
-    return fresh.packed(state) if packed_parts(fresh) else state
+    return fresh.packed(state) if is_packed(fresh) else state
 
 
 def _filled_tree(

@@ -52,7 +52,7 @@ def from_torch(
         learning_rate: Replaces the stored rate: a number, a schedule, or a list with one for each
             group. A run with a scheduler needs it. A schedule is called with the number of steps
             since the torch run began, and must give the stored rate there. One schedule for several
-            groups is scaled to each group's rate, if the checkpoint shows that to be right.
+            groups is scaled to each group's rate, unless they may share a floor such as `eta_min`.
         decoupled_weight_decay: True for AdamW and False for Adam, if the `state_dict` does not say.
         state_dtype: As in `amsgrad`.
         last: As in `amsgrad`. 16-bit weights need it. The result may still go in `compensated`.
