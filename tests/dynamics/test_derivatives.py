@@ -9,7 +9,14 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import optax_ada
-from optax_ada.dynamics._exponents.tangents import orthonormalized, tangent_step, tangents_step
+from optax_ada.dynamics._exponents.tangents import (
+    linearized,
+    orthogonalized,
+    orthonormalized,
+    tangent_step,
+    unflattened,
+)
+from optax_ada.dynamics._vectors import flattened
 
 
 def slope(function, x):
@@ -104,15 +111,23 @@ def test_several_tangents_give_the_jacobian():
         return (x[::-1] * z.real, count + 1, z * z), None
 
     state = jnp.array([1.0, 2.0]), jnp.int32(0), jnp.complex64(3 + 1j)
-    new, _, rows = tangents_step(step, state, jnp.eye(4))
+    new, _, push = linearized(step, state)
+    rows = np.array([flattened(push(unflattened(row, state[::2])), float) for row in jnp.eye(4)])
     assert new[1] == 1
     assert rows.T.tolist() == [[0, 3, 2, 0], [3, 0, 1, 0], [0, 0, 6, -2], [0, 0, 2, 6]]
 
 
-@pytest.mark.parametrize("count", [1, 3, 12])
-def test_gram_schmidt_agrees_with_qr(count):
-    rows = np.random.default_rng(0).standard_normal((count, 12)).astype(np.float32)
+@pytest.mark.parametrize("size", [12, 200])
+def test_gram_schmidt_agrees_with_qr(size):
+    rows = np.random.default_rng(0).standard_normal((4, size)).astype(np.float32)
     q, r = np.linalg.qr(rows.T.astype(float))
-    units, lengths = jax.jit(orthonormalized)(rows)
+    # The engine asks for full products, which are not a GPU's default.
+    with jax.default_matmul_precision("highest"):
+        units, lengths = jax.jit(orthonormalized)(rows)
     np.testing.assert_allclose(lengths, abs(r.diagonal()), rtol=1e-4)
     np.testing.assert_allclose(units, (q * np.sign(r.diagonal())).T, atol=1e-4)
+    # A multiple of the first has nothing new, and must not disturb those after it.
+    split = [np.split(row, [5]) for row in np.insert(rows, 1, 0.3 * rows[0], 0)]
+    parts, lengths = jax.jit(orthogonalized)(split)
+    np.testing.assert_allclose(lengths, np.insert(abs(r.diagonal()), 1, 0), rtol=1e-4)
+    np.testing.assert_allclose(np.concatenate(parts[-1]), q[:, -1] * r[-1, -1], atol=1e-4)

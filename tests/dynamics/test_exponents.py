@@ -77,10 +77,10 @@ def test_henons_spectrum():
     np.testing.assert_allclose(found["kaplan_yorke"], [1.26, 0, np.nan], atol=0.005)
 
 
-@pytest.mark.parametrize(("size", "count"), [(3, None), (9, None), (9, 2)])
+@pytest.mark.parametrize(("size", "count"), [(3, None), (9, None), (9, 2), (130, 2)])
 def test_a_linear_maps_spectrum_is_that_of_its_matrix(size, count):
-    factors = np.linspace(1.1, 0.3, size) * (-1) ** np.arange(size)
-    basis = np.random.default_rng(size).standard_normal((size, size))
+    factors = np.maximum(1.1 - 0.1 * np.arange(size), 0.1) * (-1) ** np.arange(size)
+    basis = np.random.default_rng(size).standard_normal((size, size)) + size**0.5 * np.eye(size)
     matrix = np.float32(basis * factors @ np.linalg.inv(basis))
     system = sweeps.iterated_map(lambda x, k: k * matrix @ x, np.zeros(size))
     found = dynamics.lyapunov_spectrum(system, {"k": [1.0]}, count=count, **SPAN).squeeze()

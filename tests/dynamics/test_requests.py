@@ -15,6 +15,7 @@ from tests.sweeps.support import logistic
 SPAN = {"steps": 2000, "transient": 1000, "progress": False}
 CALLS = [dynamics.diagnose, dynamics.lyapunov, dynamics.lyapunov_spectrum]
 LOGISTIC = logistic()
+STORED = Path(__file__).parents[1] / "stored/dynamics-v2.zip"
 EITHER = sweeps.iterated_map(
     lambda x, r, kind: {"logistic": r * x * (1 - x), "half": x / 2}[kind], 0.3
 )
@@ -65,9 +66,9 @@ def test_a_resume_folder_serves_the_same_call_and_no_other(call, tmp_path):
             other(LOGISTIC, grid, resume_dir="runs", **SPAN)
 
 
-@pytest.mark.parametrize("call", [dynamics.diagnose])
+@pytest.mark.parametrize("call", [dynamics.diagnose, dynamics.lyapunov_spectrum])
 def test_a_folder_of_version_0_2_is_kept_and_its_runs_are_done_again(call):
-    zipfile.ZipFile(Path(__file__).parents[1] / "stored/dynamics-v2.zip").extractall()
+    zipfile.ZipFile(STORED).extractall()
     folder, grid = Path(call.__name__), {"r": [2.8, 3.2, 3.5]}
     before = {path: path.read_bytes() for path in folder.iterdir()}
     with pytest.warns(UserWarning, match="the runs are done again"):
@@ -77,6 +78,14 @@ def test_a_folder_of_version_0_2_is_kept_and_its_runs_are_done_again(call):
     assert before == {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
     with pytest.raises(ValueError, match="another sweep"):
         call(LOGISTIC, {"r": [2.8]}, resume_dir=folder, **SPAN)
+
+
+@pytest.mark.filterwarnings("ignore:.*was written with")
+def test_a_lyapunov_folder_of_version_0_2_opens_as_it_is():
+    zipfile.ZipFile(STORED).extractall()
+    found = dynamics.lyapunov(LOGISTIC, {"r": [2.8, 3.2, 3.5]}, resume_dir="lyapunov", **SPAN)
+    np.testing.assert_allclose(found["lyapunov"][:2], np.log([0.8, 0.4]), rtol=1e-3)
+    assert all(path.is_file() for path in Path("lyapunov").iterdir())
 
 
 def test_a_folder_survives_new_wording(monkeypatch):

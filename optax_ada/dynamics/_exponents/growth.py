@@ -45,7 +45,7 @@ class Window(NamedTuple):
     def checked(
         cls, steps: int, transient: int, warm_start: bool, thorough: bool = False
     ) -> "Window":
-        """`thorough` gives the tangents as long to align as they are then measured for."""
+        """`thorough` gives the tangents longer to align, since exponents can lie close together."""
         steps, transient = checked_span(steps, transient)
         if steps - transient < LEAST_STEPS:
             raise ValueError(
@@ -54,8 +54,8 @@ class Window(NamedTuple):
             )
         if not transient:
             return cls(steps, 0, 0, CHAINED if warm_start else Seeding(-1, 0.0))
-        alignment = steps - transient if thorough else min(_ALIGNMENT_STEPS, -(-transient // 8))
-        lead_in = max(0, transient - alignment)
+        most, share = (steps - transient, 3) if thorough else (_ALIGNMENT_STEPS, 8)
+        lead_in = transient - min(most, -(-transient // share))
         return cls(steps, transient, lead_in, Seeding(lead_in, 0.0))
 
 

@@ -16,13 +16,17 @@ from optax_ada.dynamics._exponents.growth import (
     log_length,
     require_floats,
 )
-from optax_ada.dynamics._vectors import floats_of
+from optax_ada.dynamics._vectors import flattened, floats_of
 from optax_ada.sweeps import Folder, GridLike, Measured, Run, System, measure, whole_number
 
 State = TypeVar("State")
 
 # A step with all the tangents of a state of n numbers costs n^3.
 _MOST_UNASKED = 128
+# Up to this many tangents keep the state's own arrays, which runs faster but compiles for longer.
+_MOST_SEPARATE = 6
+
+Tangents = list[tangents.Tangent] | jax.Array
 
 
 def lyapunov_spectrum(
@@ -40,8 +44,8 @@ def lyapunov_spectrum(
     """The largest Lyapunov exponents of each run, per step, and its Kaplan-Yorke dimension.
 
     They are those of the whole state, the optimizer's included. So they show what a slow second
-    moment, whose exponent is near 0, hides from `lyapunov`. An exponent below the log of the
-    type's precision (-16 in float32) says only that the step erases that direction.
+    moment, whose exponent is near 0, hides from `lyapunov`. An exponent below -12 (-32 in
+    float64) says only that the step erases that direction.
 
     Args:
         system: As for `sweeps.sweep`, and so are all other arguments but `count`.
@@ -69,7 +73,7 @@ def lyapunov_spectrum(
         _SpectrumProbe(None if count is None else whole_number("count", count, 1)),
         window.seeding,
         _summarize,
-        purpose="lyapunov_spectrum",
+        purpose="lyapunov_spectrum 2",
         steps=window.steps,
         transient=window.transient,
         lead_in=window.lead_in,
@@ -92,11 +96,11 @@ class _Growths(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _SpectrumProbe:
-    """Carries orthonormal tangents, as the rows of a matrix."""
+    """Carries orthonormal tangents: a few as lists of arrays, or many as the rows of a matrix."""
 
     count: int | None
 
-    def init(self, run: Run[State], state: State) -> jax.Array:
+    def init(self, run: Run[State], state: State) -> Tangents:
         floats = floats_of(state)[0]
         require_floats(floats)
         size = tangents.dimension(floats)
@@ -107,23 +111,41 @@ class _SpectrumProbe:
             )
         count = whole_number("count", self.count or size, 1, size)
         draws = np.random.RandomState(0).standard_normal((size, count))
-        return jnp.asarray(np.linalg.qr(draws)[0].T, float)
+        rows = np.linalg.qr(draws)[0].T
+        if count > _MOST_SEPARATE:
+            return jnp.asarray(rows, float)
+        with jax.ensure_compile_time_eval():
+            return [tangents.unflattened(jnp.asarray(row, float), floats) for row in rows]
 
     def lead(
-        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: Seeding
-    ) -> tuple[State, Observables, jax.Array]:
+        self, run: Run[State], state: State, carried: Tangents, t: jax.Array, settings: Seeding
+    ) -> tuple[State, Observables, Tangents]:
         return *run.step(state, t), carried
 
     def step(
-        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: Seeding
-    ) -> tuple[State, Observables, jax.Array, _Growths]:
-        new, seen, pushed = tangents.tangents_step(lambda s: run.step(s, t), state, carried)
-        rows, lengths = tangents.orthonormalized(pushed)
-        alive = (lengths > 0) & (lengths < jnp.inf) & (t != settings.restart_at)
-        first = self.init(run, state)
-        # A little of the first direction in each step revives one that was rounded away.
-        rows = jnp.where(alive[:, None], rows + jnp.finfo(rows.dtype).eps ** 2 * first, first)
-        return new, seen, rows, _Growths(log_length(lengths), jnp.array(len(rows) == len(rows.T)))
+        self, run: Run[State], state: State, carried: Tangents, t: jax.Array, settings: Seeding
+    ) -> tuple[State, Observables, Tangents, _Growths]:
+        new, seen, push = tangents.linearized(lambda state: run.step(state, t), state)
+        floats, first = floats_of(state)[0], self.init(run, state)
+
+        def renewed(unit: jax.Array, length: jax.Array, start: jax.Array) -> jax.Array:
+            alive = (length > 0) & (length < jnp.inf) & (t != settings.restart_at)
+            # A little of the first direction in each step revives one that was rounded away.
+            revived = unit + float(jnp.finfo(length.dtype).eps) ** 2 * start
+            return jnp.where(alive, revived.astype(start.dtype), start)
+
+        if isinstance(carried, list):
+            parts, lengths = tangents.orthogonalized(list(map(push, carried)))
+            carried = [
+                [renewed(a * (1 / length), length, b) for a, b in zip(part, start, strict=True)]
+                for part, length, start in zip(parts, lengths, first, strict=True)
+            ]
+        else:
+            pushed = jax.vmap(lambda row: flattened(push(tangents.unflattened(row, floats)), float))
+            rows, lengths = tangents.orthonormalized(pushed(carried))
+            carried = renewed(rows, lengths[:, None], jnp.asarray(first))
+        complete = jnp.array(len(carried) == tangents.dimension(floats))
+        return new, seen, carried, _Growths(log_length(lengths), complete)
 
 
 def _summarize(runs: Measured[_Growths]) -> dict[str, np.ndarray]:

@@ -10,40 +10,41 @@ import jax
 import jax.numpy as jnp
 
 from optax_ada.dynamics._exponents.derivatives import as_computed
-from optax_ada.dynamics._vectors import flattened, floats_of
+from optax_ada.dynamics._vectors import floats_of, inner_product
 
 State = TypeVar("State")
 Seen = TypeVar("Seen")
 
-# Written out, Gram-Schmidt runs faster than as a loop, but takes longer to compile.
-_MOST_UNROLLED = 6
+Tangent = list[jax.Array]
+
+# A second pass of Gram-Schmidt removes what rounding left of the first. Up to this length it is
+# nearly free. Without it, a direction that a step shrinks by e^-12 in float32 counts as erased.
+_LONGEST_TWICE = 128
 
 
 def tangent_step(
-    step: Callable[[State], tuple[State, Seen]], state: State, tangent: list[jax.Array]
-) -> tuple[State, Seen, list[jax.Array]]:
+    step: Callable[[State], tuple[State, Seen]], state: State, tangent: Tangent
+) -> tuple[State, Seen, Tangent]:
     """The next state, what the step observed, and the step's Jacobian applied to `tangent`."""
-    floats, rebuild = floats_of(state)
-
-    def advance(floats: list[jax.Array]) -> tuple[list[jax.Array], tuple[State, Seen]]:
-        new, seen = step(rebuild(floats))
-        return floats_of(new)[0], (new, seen)
-
-    _, pushed, (new, seen) = jax.jvp(as_computed(advance), (floats,), (tangent,), has_aux=True)
+    floats = floats_of(state)[0]
+    _, pushed, (new, seen) = jax.jvp(_of_floats(step, state), (floats,), (tangent,), has_aux=True)
     return new, seen, pushed
 
 
-def tangents_step(
-    step: Callable[[State], tuple[State, Seen]], state: State, tangents: jax.Array
-) -> tuple[State, Seen, jax.Array]:
-    """The same for several tangents, each flattened into a row. The state is stepped only once."""
-    floats = floats_of(state)[0]
+def linearized(
+    step: Callable[[State], tuple[State, Seen]], state: State
+) -> tuple[State, Seen, Callable[[Tangent], Tangent]]:
+    """The same, with the Jacobian as a function, for several tangents."""
+    _, push, (new, seen) = jax.linearize(_of_floats(step, state), floats_of(state)[0], has_aux=True)
+    return new, seen, push
 
-    def push(row: jax.Array) -> tuple[State, Seen, jax.Array]:
-        new, seen, pushed = tangent_step(step, state, _unflattened(row, floats))
-        return new, seen, flattened(pushed, row.dtype)
 
-    return jax.vmap(push, out_axes=(None, None, 0))(tangents)
+def _of_floats(step: Callable[[State], tuple[State, Seen]], state: State) -> Callable:
+    def advance(floats: list[jax.Array]) -> tuple[list[jax.Array], tuple[State, Seen]]:
+        new, seen = step(floats_of(state)[1](floats))
+        return floats_of(new)[0], (new, seen)
+
+    return as_computed(advance)
 
 
 def dimension(floats: list[jax.Array]) -> int:
@@ -51,34 +52,44 @@ def dimension(floats: list[jax.Array]) -> int:
     return sum(leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in floats)
 
 
-def orthonormalized(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gram-Schmidt: unit rows, and the length of each row's part at right angles to those above.
+def orthogonalized(tangents: list[Tangent]) -> tuple[list[Tangent], jax.Array]:
+    """Gram-Schmidt: each tangent's part at right angles to those before it, and its length.
 
-    A row that depends on those above becomes zero. `jnp.linalg.qr` would call LAPACK once for each
-    run and step, which costs more than the step.
+    The length is 0 where only rounding is left.
+    """
+    real = jnp.result_type(float)
+    done: list[tuple[Tangent, jax.Array]] = []
+    for tangent in tangents:
+        removed = jnp.zeros((), real)
+        passes = 2 if dimension(tangent) <= _LONGEST_TWICE else 1
+        for other, square in done * passes:
+            overlap = inner_product(other, tangent, real)
+            share = jnp.where(square > 0, overlap / square, 0)
+            tangent = [a - share.astype(a.dtype) * b for a, b in zip(tangent, other, strict=True)]
+            removed += share * overlap
+        square = inner_product(tangent, tangent, real)
+        rounding = (jnp.finfo(real).eps * (32 if passes == 1 else 1)) ** 2 * removed
+        done.append((tangent, jnp.where(square <= rounding, 0, square)))
+    return [tangent for tangent, _ in done], jnp.sqrt(jnp.stack([square for _, square in done]))
+
+
+def orthonormalized(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same as a loop over many flattened tangents, which it also scales to length 1.
+
+    `jnp.linalg.qr` would call LAPACK once for each run and step, which costs more than the step.
     """
 
-    def unit(above: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        once = row - (above @ row) @ above
-        # The second pass removes what rounding left of the first. If that is all, nothing is new.
-        twice = once - (above @ once) @ above
+    def add(units: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        once = rows[index] - (units @ rows[index]) @ units
+        twice = once - (units @ once) @ units
         square = twice @ twice
         length = jnp.where(square <= 1e-6 * (once @ once), 0, jnp.sqrt(square))
-        return jnp.where(length > 0, twice / length, 0), length
+        return units.at[index].set(jnp.where(length > 0, twice / length, 0)), length
 
-    def add(units: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        row, length = unit(units, rows[index])
-        return units.at[index].set(row), length
-
-    if len(rows) > _MOST_UNROLLED:
-        return jax.lax.scan(add, jnp.zeros_like(rows), jnp.arange(len(rows)))
-    done: list[tuple[jax.Array, jax.Array]] = []
-    for row in rows:
-        done.append(unit(jnp.stack([above for above, _ in done] or [jnp.zeros_like(row)]), row))
-    return jnp.stack([row for row, _ in done]), jnp.stack([length for _, length in done])
+    return jax.lax.scan(add, jnp.zeros_like(rows), jnp.arange(len(rows)))
 
 
-def _unflattened(row: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
+def unflattened(row: jax.Array, like: list[jax.Array]) -> Tangent:
     leaves, start = [], 0
     for leaf in like:
         part = row[start : start + dimension([leaf])]
