@@ -152,16 +152,20 @@ def _cloud(halves: np.ndarray, origin: float, unstable: bool, tolerance: float) 
         return None
     norms = np.linalg.norm(halves, axis=-1, keepdims=True)
     earlier, later = halves * (norms.max() > origin)
-    distinct = later[np.sort(np.unique(later, axis=0, return_index=True)[1])]
-    if unstable and len(distinct) < _LEAST_CHAOTIC:
-        return None
-    # Rounding can close a chaotic orbit into a long cycle, whose repeats would give a spacing of 0.
-    spaced = distinct if unstable else later
-    spacing = _distance(spaced, spaced, neighbour=1)
+    if unstable:
+        # Rounding can close a chaotic orbit into a long cycle, whose repeats have a spacing of 0.
+        earlier, later = _distinct(earlier), _distinct(later)
+        if min(len(earlier), len(later)) < _LEAST_CHAOTIC:
+            return None
+    spacings = [_distance(half, half, neighbour=1) for half in (earlier, later)]
     moved, size = _distance(later, earlier), float(np.median(norms[1]))
-    if moved > _SAME_SET * spacing + _AT_REST * tolerance * size:
+    if moved > _SAME_SET * min(spacings) + _AT_REST * tolerance * size:
         return None
-    return _Cloud(later, _SAME_SET * max(spacing, moved) + tolerance * size, unstable)
+    return _Cloud(later, _SAME_SET * max(spacings[1], moved) + tolerance * size, unstable)
+
+
+def _distinct(positions: np.ndarray) -> np.ndarray:
+    return positions[np.sort(np.unique(positions, axis=0, return_index=True)[1])]
 
 
 def _distance(queries: np.ndarray, positions: np.ndarray, neighbour: int = 0) -> float:

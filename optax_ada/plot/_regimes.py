@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.transforms import Transform
 
-from optax_ada.plot._scales import cell_edges, is_geometric, label_for, labelled_axes, value_range
+from optax_ada.plot._scales import cell_edges, label_for, labelled_axes, set_grid_scale, value_range
 from optax_ada.plot._selection import by_column, is_numeric, over_one_axis, pick, rising
-from optax_ada.plot._ticks import distinct_labels, set_scale
+from optax_ada.plot._ticks import distinct_labels
 
 # Mostly Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _REGIME_COLOURS = {
@@ -76,17 +76,8 @@ def _lay_out(ax: Axes, axis: Axis, coordinate: xr.DataArray) -> np.ndarray:
     if not is_numeric(coordinate):
         axis.set_ticks(range(len(values)), list(map(str, values)))
         return np.arange(len(values) + 1) - 0.5
-    # Decays are swept geometrically in 1 - b, which a logit scale spaces evenly.
-    gaps = 1 - values[::-1]
-    decay = values[0] > 0 and gaps[0] > 0 and is_geometric(gaps) and not is_geometric(values)
-    scale = "logit" if decay else "log" if is_geometric(values) else "linear"
-    set_scale(axis, scale)
-    if decay:
-        ticks = values[:: -(-len(values) // 6)]
-        axis.set_ticks(ticks, [f"{1 - float(gap):.15g}" for gap in distinct_labels(1 - ticks, 2)])
-        axis.set_ticks([], minor=True)
-        return 1 - cell_edges(gaps)[::-1]
-    if len(values) <= 8 and axis is ax.yaxis:
+    set_grid_scale(axis, values)
+    if len(values) <= 8 and axis is ax.yaxis and axis.get_scale() != "logit":
         axis.set_ticks(values, distinct_labels(values))
         axis.set_ticks([], minor=True)
     return cell_edges(values)

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from optax_ada.plot._scales import PALETTE, labelled_axes, set_y_range, value_range
+from optax_ada.plot._scales import PALETTE, labelled_axes, make_room, unused_colours
 from optax_ada.plot._selection import over_one_axis, run_label
 
 _NAMES = ("preconditioned_sharpness", "stability_threshold")
@@ -40,7 +40,9 @@ def sharpness(runs: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         (both, across), dims = over_one_axis(last, pooled=("curve", "seed")), []
     grid = both[across].values
     ax = labelled_axes(ax, across, grid, name)
-    for colour, position in zip(PALETTE, np.ndindex(*(both.sizes[d] for d in dims)), strict=False):
+    make_room(ax, _within_reach(both.transpose("curve", ...).values))
+    positions = np.ndindex(*(both.sizes[dim] for dim in dims))
+    for colour, position in zip(unused_colours(ax), positions, strict=False):
         index = dict(zip(dims, position, strict=True))
         curves = both.isel(index).transpose("curve", across, ...).values.reshape(2, len(grid), -1)
         lines = ax.plot(grid, curves[0], color=colour, lw=1.2)
@@ -50,7 +52,6 @@ def sharpness(runs: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.plot([], [], color="grey", lw=1, linestyle="--", label="threshold")
     elif name != "sharpness":
         ax.plot([], [], linestyle="", label="no threshold with minibatches")
-    set_y_range(ax, value_range(_within_reach(both.transpose("curve", ...).values)))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
     return ax
 

@@ -74,6 +74,12 @@ def test_runs_that_have_not_arrived_have_no_attractor():
     assert attractors(LOGISTIC, {**grid, "r": [4.5]})["share"].values.tolist() == [[0]]
 
 
+def test_a_run_that_grows_fast_has_no_attractor_while_it_is_finite():
+    doubling = sweeps.iterated_map(lambda x, k: k * x, lambda start: start)
+    found = attractors(doubling, {"k": [-2, 1.5, 1.01], "start": [1.0, 3]}, steps=100, transient=20)
+    assert (found["diverged_at"] == -1).all() and (found["attractor"] == -1).all()
+
+
 def test_nearby_attractors_stay_apart_at_any_scale():
     def wells(x, centre, gap):
         return centre + gap * jnp.tanh(3 * (x - centre) / gap)
@@ -138,7 +144,7 @@ def test_a_map_and_its_start_each_get_their_names():
     system = sweeps.iterated_map(lambda x, a, k=2: k * x + a, lambda a, b: (a, b))
     runs = quiet_sweep(system, {"a": [1], "b": [0.5]}, steps=2)
     np.testing.assert_array_equal(runs["x"].squeeze(), [[1, 0.5], [3, 2]])
-    with pytest.raises(TypeError, match=r"'c' for both.*f takes \['a', 'k'\]"):
+    with pytest.raises(TypeError, match="'c', which no function takes"):
         quiet_sweep(system, {"a": [1], "b": [0.5], "c": [0]}, steps=2)
 
 

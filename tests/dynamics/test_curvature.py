@@ -107,6 +107,7 @@ def test_a_complex_weight_has_two_directions():
     np.testing.assert_allclose(abs(vectors.imag), [1, 0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_scaled_loss_has_scaled_curvature():
     diagonal = np.linspace(-1, 2, 30, dtype=np.float32) ** 3
 
