@@ -127,7 +127,9 @@ def test_tuning_shows_every_decay_and_a_rising_score():
     system = sweeps.training(
         lambda w, decay: (w - 1) ** 2 + decay * w**2, 0.0, lambda: optax.sgd(0.4)
     )
-    found = sweeps.tune(system, {"decay": DECAYS[0]}, steps=30, trials=64, progress=False)
+    found = sweeps.tune(
+        system, {"decay": DECAYS[0]}, steps=30, trials=64, metric="loss", progress=False
+    )
     (ax,) = plot.tuning(found)
     assert pixels_apart(ax, DECAYS[0]) > 10 and all(in_view(ax, line) for line in ax.lines)
 

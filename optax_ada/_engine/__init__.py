@@ -19,15 +19,17 @@ from optax_ada._engine.request import (
     Records,
     Request,
     Schedule,
+    Series,
     Store,
 )
 from optax_ada._engine.settings import engine_settings, hardware, matmul_precision
 from optax_ada._engine.states import States
-from optax_ada._engine.store import digest
+from optax_ada._engine.store import AnotherSweepError, digest, replacing, stored_request
 
 __all__ = [
     "CHECKSUMMED",
     "NEVER",
+    "AnotherSweepError",
     "Arrays",
     "Feed",
     "Group",
@@ -39,6 +41,7 @@ __all__ = [
     "Records",
     "Request",
     "Schedule",
+    "Series",
     "States",
     "Stepped",
     "Store",
@@ -51,8 +54,10 @@ __all__ = [
     "inexact_leaves",
     "matmul_precision",
     "off_mesh",
+    "replacing",
     "run",
     "settled",
+    "stored_request",
     "trace",
     "typed_key",
 ]

@@ -107,6 +107,18 @@ class Recorder(NamedTuple, Generic[Seen]):
     spare_bytes: int = 0
 
 
+class Series(NamedTuple):
+    """Folders that hold stretches of one system's runs. Probing one of them serves for all.
+
+    Attributes:
+        steps: The length of the whole runs, or 0 if each folder is probed over its own steps.
+        probed: The traces that the folders opened so far have vouched for.
+    """
+
+    steps: int
+    probed: set[Hashable]
+
+
 class Store(NamedTuple):
     """A resume folder.
 
@@ -120,6 +132,7 @@ class Store(NamedTuple):
     environment: Mapping[str, str]
     trusted: bool = False
     purpose: str = ""
+    series: Series | None = None
 
 
 class Outcome(NamedTuple, Generic[State]):

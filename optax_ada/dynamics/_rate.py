@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import xarray as xr
 
-from optax_ada.sweeps import higher_is_better
+from optax_ada.sweeps import default_metric, higher_is_better, refuse_an_accuracy
 
 # Rates within this factor of each other are averaged, so that one lucky run does not decide.
 _SMOOTHING = 1.5
@@ -15,11 +15,13 @@ _MARGIN = 2.0
 _LAST_SHARE = 0.1
 # A relative gain under this may come from rounding alone.
 _LEAST_GAIN = 1e-5
+# A rate has not failed if it ends within this share of the best rate's value.
+_HARMLESS_SHARE = 0.05
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Suggestion:
-    """A suggested learning rate. `float()` gives the rate, and `str()` the reason too.
+    """A suggested learning rate. `float()` gives the rate, and printing it the reason too.
 
     Attributes:
         rate: The rate to use: one of the grid's.
@@ -45,13 +47,13 @@ class Suggestion:
     def __float__(self) -> float:
         return self.rate
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"Suggested learning rate: {self.rate:.3g}. {self.reason}"
 
 
 def suggest_learning_rate(
     runs: xr.Dataset,
-    metric: str = "loss",
+    metric: str | None = None,
     *,
     maximize: bool | None = None,
     axis: str = "learning_rate",
@@ -60,14 +62,15 @@ def suggest_learning_rate(
 
     The metric is averaged over the last tenth of the records, over a `seed` axis if there is one,
     and over rates within a factor of 1.5. The edge is the first rate above the best at which a
-    seed diverges or keeps under half of the best improvement. The answer holds for runs as long
-    as the sweep's: longer ones usually want a lower rate.
+    seed diverges, or keeps under half of the best improvement in both the metric and the training
+    loss. The answer holds for runs as long as the sweep's: longer ones usually want a lower rate.
 
     Args:
         runs: A sweep over `axis`, and optionally `seed`.
-        metric: An observable, best a held-out loss.
-        maximize: Whether higher is better. You must say unless the metric falls with the
-            training loss.
+        metric: A scalar observable, by default `held_out`. The training loss is the default only
+            if it is the only scalar, and the rate does not reach it.
+        maximize: Whether a higher metric is better. Needed except for `loss`, `held_out` and
+            names that end in `_loss`, which are minimized.
         axis: The name of the rate's axis, or of its column in a table.
 
     Raises:
@@ -82,37 +85,46 @@ def suggest_learning_rate(
         >>> print(f"{dynamics.suggest_learning_rate(runs).rate:.2f}")
         0.06
     """
+    if metric is None:
+        scalars = [
+            str(name)
+            for name, values in runs.items()
+            if name != "diverged_at" and f"{name}_dim_0" not in values.dims
+        ]
+        in_loss = {axis} & set(runs.attrs.get("names_in_loss", "").split())
+        metric = default_metric(scalars, lambda: in_loss)
     runs = _by_rate_and_seed(runs, metric, axis)
-    rates, values = runs[axis].values.astype(float), runs[metric].values.astype(float)
-    last = max(1, round(runs.sizes["step"] * _LAST_SHARE))
-    with np.errstate(all="ignore"):
-        final = values[..., -last:].mean(2)
-    alive = np.isfinite(final) & (runs["diverged_at"].values < 0)
-    if not alive.all(1).any():
+    sign = -1 if higher_is_better(metric, maximize) else 1
+    losses = runs["loss"].values.astype(float) if "loss" in runs else None
+    if metric == "held_out" and maximize is None:
+        refuse_an_accuracy(runs[metric].values, losses)
+    # From here on, lower is better.
+    rates, costs = runs[axis].values.astype(float), sign * runs[metric].values.astype(float)
+    last, diverged = (
+        max(1, round(runs.sizes["step"] * _LAST_SHARE)),
+        runs["diverged_at"].values >= 0,
+    )
+    final = _final(costs, last, diverged)
+    if not (final < np.inf).all(1).any():
         raise ValueError(_why_all_failed(runs, metric, axis))
 
-    def by_rate(name: str) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return runs[name].values.mean(1)
-
-    losses = by_rate("loss") if "loss" in runs else None
-    sign = -1 if higher_is_better(metric, maximize, by_rate(metric), losses) else 1
-    # From here on, lower is better.
-    final = np.where(alive, sign * final, np.inf)
-    scores, worst = final.mean(1), final.max(1)
+    scores = _mean(final)
     lows = np.searchsorted(rates, rates / _SMOOTHING)
     highs = np.searchsorted(rates, rates * _SMOOTHING, "right")
-    smoothed = np.array([scores[low:high].mean() for low, high in zip(lows, highs, strict=True)])
-    smoothed = smoothed if np.isfinite(smoothed).any() else scores
+    smoothed = np.array([_mean(scores[low:high]) for low, high in zip(lows, highs, strict=True)])
+    # A perfect score of infinity wins, and says nothing of its neighbours.
+    smoothed = smoothed if np.isfinite(smoothed).any() and scores.min() > -np.inf else scores
     best = _lowest(smoothed)
 
     # The lowest rate that survives shows best where training starts from.
-    gentlest = sign * values[np.isfinite(scores).argmax()].mean(0)
+    gentlest = costs[(scores < np.inf).argmax()].mean(0)
     if not _improved(gentlest, scores.min(), last, runs[metric].dtype):
         raise ValueError(_why_none_helped(runs, metric, sign * gentlest[0], scores))
 
-    untrained = max(gentlest[0], scores[np.isfinite(scores)][0])
-    failing = (worst > (untrained + smoothed[best]) / 2) & (rates > rates[best])
+    failing = _loses_the_gain(costs, final, best)
+    if losses is not None:
+        # A rate whose training loss is good has overfitted, which is no failure to train.
+        failing &= _loses_the_gain(losses, _final(losses, last, diverged), best)
     edge = float(rates[failing][0]) if failing.any() else None
     clear = rates * _MARGIN <= (edge or np.inf)
     chosen = _lowest(np.where(clear, smoothed, np.inf)) if clear.any() else 0
@@ -138,6 +150,29 @@ def suggest_learning_rate(
         edge,
         low_end or high_end,
     )
+
+
+def _mean(costs: np.ndarray) -> np.ndarray:
+    """Along the last axis. Where it is not a number, it is the worst cost."""
+    with np.errstate(all="ignore"):
+        mean = costs.mean(-1)
+    return np.where(np.isnan(mean), np.inf, mean)
+
+
+def _final(costs: np.ndarray, last: int, diverged: np.ndarray) -> np.ndarray:
+    return np.where(diverged, np.inf, _mean(costs[..., -last:]))
+
+
+def _loses_the_gain(costs: np.ndarray, final: np.ndarray, best: int) -> np.ndarray:
+    """Which rates above the `best` have a seed that keeps under half of the best's gain."""
+    scores = _mean(final)
+    gentlest = (scores < np.inf).argmax()
+    untrained = max(_mean(costs[gentlest, :, 0]), scores[gentlest])
+    # A perfect score of infinity counts as the best finite one.
+    trained = max(scores[best], costs[np.isfinite(costs)].min(initial=scores.max()))
+    limit = max((untrained + trained) / 2, trained + _HARMLESS_SHARE * abs(trained))
+    worst = final.max(1)
+    return ((worst > limit) | (worst == np.inf)) & (np.arange(len(final)) > best)
 
 
 def _lowest(scores: np.ndarray) -> int:

@@ -83,7 +83,7 @@ def test_an_accuracy_is_never_minimized_by_mistake():
     found = dynamics.suggest_learning_rate(runs, "hits", maximize=True)
     assert found.score > 0.99
     with pytest.raises(ValueError, match="step 0, too early"):
-        dynamics.suggest_learning_rate(runs.isel(step=[0]))
+        dynamics.suggest_learning_rate(runs.isel(step=[0]), "loss")
 
 
 RATES = {"learning_rate": np.geomspace(1e-3, 3, 30)}
@@ -110,9 +110,8 @@ def test_a_score_is_asked_about_whatever_its_name(transient):
             dynamics.suggest_learning_rate(runs.assign({name: score}), name)
         found = dynamics.suggest_learning_rate(runs.assign({name: score}), name, maximize=True)
         assert found.best_rate == pytest.approx(best, rel=0.6)
-    assert (
-        dynamics.suggest_learning_rate(runs.assign(accrued=2 * loss), "accrued").best_rate == best
-    )
+    found = dynamics.suggest_learning_rate(runs.assign(val_loss=2 * loss), "val_loss")
+    assert found.best_rate == best
 
 
 def dead_network():

@@ -134,7 +134,7 @@ def test_a_call_right_after_ctrl_c_waits_for_the_last_save(tmp_path, monkeypatch
         is_first = not saving.is_set()
         if is_first:
             saving.set()
-            returned.wait()
+            returned.wait(60)
             time.sleep(0.5)
         clocks.append(journal._task.clock)
         if is_first:
@@ -142,8 +142,11 @@ def test_a_call_right_after_ctrl_c_waits_for_the_last_save(tmp_path, monkeypatch
         return real(journal)
 
     def interrupt(goals):
-        saving.wait()
-        raise KeyboardInterrupt
+        # The first report comes before the workers start.
+        if any(task.clock for task in goals):
+            assert saving.wait(60)
+            raise KeyboardInterrupt
+        return 0
 
     monkeypatch.setattr(Journal, "save", slow_save)
     monkeypatch.setattr(runner, "_STOP_SECONDS", 0)

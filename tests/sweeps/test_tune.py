@@ -31,7 +31,8 @@ SPACE = {"a": stats.loguniform(1e-5, 1), "b": stats.uniform(0, 1), "kind": ["fla
 
 
 def tuned(system=BOWL, space=SPACE, **options):
-    return sweeps.tune(system, space, **{"steps": 90, "progress": False} | options)
+    usual = {"steps": 90, "progress": False, "metric": None if system.training else "loss"}
+    return sweeps.tune(system, space, **usual | options)
 
 
 def test_it_finds_the_best_point_with_a_fraction_of_the_steps():
@@ -178,7 +179,7 @@ def test_a_few_choices_all_run_to_the_end():
     found = tuned(space={"a": np.array([1.0, 0.01, 1e-4]), "b": [0.7, 0], "kind": [None, "round"]})
     assert found.best == {"a": 0.01, "b": 0.7, "kind": "round"}
     assert len(found.trials) == 12 and (found.trials["steps"] == 90).all()
-    assert set(found.trials["kind"]) == {None, "round"}
+    assert set(found.trials["kind"]) == {"None", "round"}
 
 
 def test_a_type_or_a_tuple_is_a_fixed_value():
@@ -197,7 +198,7 @@ def test_diverged_runs_rank_last_and_are_reported():
     assert np.isfinite(found.score) and found.trials["diverged"].any()
     assert found.trials["score"].isna().equals(found.trials["diverged"])
     with pytest.raises(ValueError, match="All trials diverged"):
-        tuned(system, {"learning_rate": stats.loguniform(1e3, 1e9)})
+        tuned(system, {"learning_rate": stats.loguniform(1e3, 1e9)}, metric="loss")
 
 
 def test_the_summary_and_one_bar(capsys):
@@ -223,7 +224,7 @@ def test_it_resumes_where_it_stopped(tmp_path, monkeypatch):
         with stopped_after(saves, steps_at_a_time=25):
             tuned(trials=32, resume_dir=tmp_path)
     pd.testing.assert_frame_equal(tuned(trials=32, resume_dir=tmp_path).trials, expected.trials)
-    with pytest.raises(ValueError, match="another sweep"):
+    with pytest.raises(ValueError, match="another search"):
         tuned(trials=32, resume_dir=tmp_path, seed=1)
     monkeypatch.delattr(Placed, "advance")
     assert tuned(trials=32, resume_dir=tmp_path).state == expected.state == 90

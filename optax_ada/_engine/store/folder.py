@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from optax_ada._engine.plan import Plan
-from optax_ada._engine.request import Store
+from optax_ada._engine.request import Series, Store
 from optax_ada._engine.store import files, manifest, probes, replay
 from optax_ada._engine.store.identity import Identity
 from optax_ada._engine.store.journal import Journal
@@ -19,6 +19,12 @@ from optax_ada._engine.task import PlannedGroup, Task
 
 _PROBES = "probes.npz"
 _SYSTEM = "system (its code, initial state or data)"
+
+
+class AnotherSweepError(ValueError):
+    """A folder holds other runs than were asked for."""
+
+    differences: Sequence[str] = ()
 
 
 @contextlib.contextmanager
@@ -38,6 +44,8 @@ class Folder:
         self._path, self._store, self._identity, self._lock = path, store, identity, lock
         self._request = identity.request | ({"purpose": store.purpose} if store.purpose else {})
         self._journals: dict[Task, Journal] = {}
+        self._series = store.series or Series(0, set())
+        self._needs_probes = not self._series.probed.issuperset(identity.traces)
         if self._is_new():
             lock.exclude_other_processes()
         # Another process may have filled the folder just before it was locked.
@@ -47,7 +55,7 @@ class Folder:
             asked = self._request
             stored = {"tables": asked["tables"]} | self._stored.request
             if differing := [key for key in asked | stored if asked.get(key) != stored.get(key)]:
-                raise self._another_sweep(", ".join(differing))
+                raise self._another_sweep(*differing)
 
     def plans(self, proposed: Sequence[Plan]) -> list[Plan] | None:
         """How the folder's runs are divided, or None if it is new."""
@@ -76,6 +84,7 @@ class Folder:
         if stored:
             self._verify(stored, groups)
             self._lock.exclude_other_processes()
+        self._series.probed.update(identity.traces)
         replayed = [task for task in tasks if task.lanes is not None]
         for task in tasks:
             if task.clock == 0:
@@ -84,8 +93,9 @@ class Folder:
             return self
         for task in replayed:
             self.save(task)
-        if not (stored and stored.data) and not identity.calls_python:
-            files.write_arrays(self._path / _PROBES, probes.take(groups)._asdict())
+        if self._needs_probes and not (stored and stored.data) and not identity.calls_python:
+            taken = probes.take(groups, self._series.steps)
+            files.write_arrays(self._path / _PROBES, taken._asdict())
         evidence = identity.data, tuple(identity.numbers)
         current = Manifest(self._request, plans, stamp, identity.program, environment, *evidence)
         if current != stored:
@@ -119,7 +129,7 @@ class Folder:
             doubt = "the system calls back into Python, and that code cannot be compared"
         elif not stored.data:
             doubt = None if self._store.trusted else self._doubt_from_replay()
-        elif stored.system != identity.program:
+        elif stored.system != identity.program and self._needs_probes:
             doubt = self._doubt_from_evidence(stored, groups)
         if doubt and not self._store.trusted:
             raise ValueError(
@@ -127,7 +137,7 @@ class Folder:
                 "resume_dir or, if you know that the system and its data are the same, pass "
                 "trust_resume_dir=True."
             )
-        if changed:
+        if changed and self._needs_probes:
             warnings.warn(
                 f"{self._path} was written with {changed}. The sweep continues, and its old and "
                 "new runs may differ in rounding.",
@@ -148,7 +158,7 @@ class Folder:
             old = probes.Probes(**files.read_arrays(self._path / _PROBES))
         except files.DAMAGE:
             return f"{_PROBES} is missing or damaged"
-        new = probes.take(groups)
+        new = probes.take(groups, self._series.steps)
         differing = old.differing(new)
         if np.array_equal(old.is_decisive, new.is_decisive) and differing[old.is_decisive].any():
             raise self._another_sweep(_SYSTEM)
@@ -158,8 +168,10 @@ class Folder:
             return f"the constants in the code differ ({', '.join(numbers[:5])})"
         return "single steps from the same states differ" if differing.any() else None
 
-    def _another_sweep(self, differences: str) -> ValueError:
-        return ValueError(
-            f"{self._path} holds another sweep, which differs in: {differences}. "
+    def _another_sweep(self, *differences: str) -> AnotherSweepError:
+        error = AnotherSweepError(
+            f"{self._path} holds another sweep, which differs in: {', '.join(differences)}. "
             "Use another resume_dir, or delete this one."
         )
+        error.differences = differences
+        return error

@@ -77,12 +77,15 @@ class Journal:
                 self._load_log(clocks, checksum)
                 file = self._head
                 if task.clock == task.length:
-                    _fill(task.changes(clocks[-1], task.clock), io.BytesIO(head["last"].data), 0)
+                    last = io.BytesIO(head["last"].data)
+                    _fill(task.changes(clocks[-1], task.clock), last, 0)
+                    if last.read(1):
+                        raise ValueError("it holds more results than this task has")
                 else:
                     task.lanes = head["lanes"]
             if task.clock == task.length:
                 task.release()
-            elif task.lanes is None or task.lanes.shape[1] != task.group.traced.lane_bytes:
+            elif np.shape(task.lanes) != (task.group.plan.chunk, task.group.traced.lane_bytes):
                 raise ValueError("its state has another size than this system's")
         except files.DAMAGE as error:
             raise ValueError(
@@ -111,7 +114,7 @@ class Journal:
         task, results = self._task, self._task.group.results
         arrays = results.records | {"diverged_at": results.diverged_at}
         for index, name in enumerate(sorted(arrays)):
-            arrays[name][task.rows] = head[f"rows-{index}"]
+            arrays[name][task.rows] = head[f"rows-{index}"].reshape(arrays[name][task.rows].shape)
         if count := sum(name.startswith("lanes-") for name in head):
             chunk = task.group.plan.chunk
             task.lanes = packed([head[f"lanes-{i}"].reshape(chunk, -1) for i in range(count)])

@@ -8,6 +8,11 @@ from pathlib import Path
 import filelock
 import jax
 
+_NO_LOCKS = (
+    "Some network file systems cannot lock files. Put resume_dir on a local disk, or mount the "
+    "file system with locks (for NFS, local_lock=flock)."
+)
+
 _in_this_process: dict[Path, threading.Lock] = {}
 
 
@@ -34,10 +39,13 @@ class Lock:
         try:
             self._file.acquire(blocking=False)
         except filelock.Timeout:
+            # Older versions of filelock raise this for any failure to lock.
             raise RuntimeError(
                 f"Another process is running a sweep in {self._folder}. Wait for it to end, or "
-                "use another resume_dir."
+                f"use another resume_dir. If none is running: {_NO_LOCKS}"
             ) from None
+        except (OSError, NotImplementedError) as error:
+            raise RuntimeError(f"Cannot lock {self._folder} ({error}). {_NO_LOCKS}") from error
 
     def hold_for(self, worker: "futures.Future[None]") -> None:
         with self._counting:

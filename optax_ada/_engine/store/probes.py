@@ -45,22 +45,24 @@ class Probes(NamedTuple):
         return apart | (self.is_decisive & (sound[0] != sound[1]))
 
 
-def take(groups: list[PlannedGroup]) -> Probes:
+def take(groups: list[PlannedGroup], steps: int) -> Probes:
+    """Probes at times up to `steps`, or if that is 0 up to the end of the groups' runs."""
+    last = max((steps or groups[0].request.schedule.steps) - 1, 1)
     with np.errstate(all="ignore"):
-        cases = [case for group in groups for case in _cases(group)]
+        cases = [case for group in groups for case in _cases(group, last)]
     return Probes(*map(np.concatenate, zip(*cases, strict=True)))
 
 
-def _cases(group: PlannedGroup) -> Iterator[Probes]:
-    chunk, schedule = group.plan.chunk, group.request.schedule
+def _cases(group: PlannedGroup, last: int) -> Iterator[Probes]:
+    chunk = group.plan.chunk
     count = math.ceil(min(_POINTS, group.plan.size) / chunk) * chunk
     rows = group.rows[np.linspace(0, group.plan.size - 1, count).astype(int)]
     # The middle of the grid goes last: its runs are the likeliest to move and to stay finite.
     rows = np.roll(rows, count // 2 // chunk * chunk)
     # A while loop may never end from a state that no run reaches.
     pushes = _PUSHES if group.traced.functions.are_predictable else _GENTLE_PUSHES
-    times = np.geomspace(1, max(schedule.steps - 1, 1), len(pushes)).round().astype(int)
-    even_times = np.linspace(1, max(schedule.steps - 1, 1), _TIMES).astype(int)
+    times = np.geomspace(1, last, len(pushes)).round().astype(int)
+    even_times = np.linspace(1, last, _TIMES).astype(int)
     for some in rows.reshape(-1, chunk):
         stepper = _Stepper(group, some)
         start, records = stepper.step(None, 0)

@@ -12,10 +12,10 @@ import numpy as np
 _LATER_ROUNDS = 4
 _LEAST_IN_A_ROUND = 8
 # The share of the steps at which each rung ends, and the share of a round's trials that climb it.
-_FIRST_ROUND = (1 / 9, 1), (1 / 3, 1 / 4), (1, 1 / 8)
-_LATER_ROUND = (1 / 9, 1), (1 / 3, 1 / 2), (1, 1 / 4)
+_EXPLORING = (1 / 9, 1), (1 / 3, 1 / 4), (1, 1 / 8)
+_AROUND_THE_BEST = (1 / 9, 1), (1 / 3, 1 / 2), (1, 1 / 4)
 _LEAST_FINALISTS = 4
-# This share of the finalists is chosen blind, since a slow starter looks bad at every rung.
+# This share of the finalists is chosen before any run, since a slow starter ranks low until late.
 _WILD_SHARE = 1 / 2
 
 
@@ -26,35 +26,53 @@ class Rung(NamedTuple):
     trials: int
 
 
-def rounds(trials: int) -> list[int]:
-    """Half of the trials explore the whole space. The rest go to rounds around the best so far."""
-    later = min(_LATER_ROUNDS, trials // 2 // _LEAST_IN_A_ROUND)
-    each = trials // 2 // later if later else 0
-    return [trials - later * each, *[each] * later]
+class Round(NamedTuple):
+    """So many `trials`, spread over the space if it `explores`, and else around the best so far."""
+
+    trials: int
+    explores: bool
 
 
-def rungs(trials: int, steps: int, is_first_round: bool) -> list[Rung]:
+def rounds(trials: int, earlier: Sequence[Round] = ()) -> list[Round]:
+    """The `earlier` rounds, and more up to `trials` in all. About half of all trials explore."""
+    added = trials - sum(each.trials for each in earlier)
+    around = min(added, trials // 2 - sum(each.trials for each in earlier if not each.explores))
+    later = min(_LATER_ROUNDS, max(around, 0) // _LEAST_IN_A_ROUND)
+    each = around // later if later else 0
+    new = [Round(added - later * each, True), *[Round(each, False)] * later]
+    return [*earlier, *(each for each in new if each.trials)]
+
+
+def rungs(trials: int, steps: int, every: int, is_exploring: bool) -> list[Rung]:
+    """The rungs of a round. All but the last end at a multiple of `every`."""
     by_steps: dict[int, int] = {}
-    for share_of_steps, share in _FIRST_ROUND if is_first_round else _LATER_ROUND:
+    for share_of_steps, share in _EXPLORING if is_exploring else _AROUND_THE_BEST:
         climbers = max(math.ceil(share * trials), min(trials, _LEAST_FINALISTS))
-        by_steps.setdefault(math.ceil(share_of_steps * steps), climbers)
+        evaluations = max(round(math.ceil(share_of_steps * steps) / every), 1)
+        by_steps.setdefault(min(evaluations, steps // every) * every, climbers)
+    by_steps.setdefault(steps, by_steps[max(by_steps)])
     return [Rung(*pair) for pair in by_steps.items()]
 
 
+def work(ladder: Sequence[Rung]) -> np.ndarray:
+    """The updates that each rung takes."""
+    return np.diff([0, *(rung.steps for rung in ladder)]) * [rung.trials for rung in ladder]
+
+
 def wild_cards(ladder: Sequence[Rung]) -> int:
-    """How many of a round's first trials run to the end, whatever their early scores."""
+    """How many of a round's first trials, its *wild cards*, run to the end whatever they score."""
     return int(_WILD_SHARE * ladder[-1].trials)
 
 
 def survivors(
-    costs: np.ndarray, is_wild: np.ndarray, kinds: Sequence[Sequence[Hashable]], count: int
+    costs: Sequence[float], is_wild: Sequence[bool], kinds: Sequence[Sequence[Hashable]], count: int
 ) -> list[int]:
-    """The `count` trials that go on. A cost is NaN for a trial that diverged.
+    """The `count` trials that go on.
 
     They are the leader, the wild cards, the leader of each of the `kinds` (a choice of optimizer,
     say), and then the next best.
     """
-    ranked = [int(i) for i in np.argsort(costs, kind="stable") if not np.isnan(costs[i])]
+    ranked = sorted(range(len(costs)), key=costs.__getitem__)
     leaders: dict[Hashable, int] = {}
     for trial in ranked:
         for kind in kinds[trial]:

@@ -6,8 +6,8 @@ import scipy
 from optax_ada.sweeps._tuning.space import Space
 
 _PARENTS, _ELITE = 4, 8
-# How far a parent is drawn to the middle of the best places, and how much tighter than those its
-# children lie.
+# New places scatter around a parent, one of the best places. The parent is first moved this share
+# of the way to the mean of the elite, and the scatter is this share of the elite's.
 _PULL, _SHRINK = 0.3, 0.7
 _FIRST_WIDTH = 0.15
 _CHANGE_OF_CHOICE = 0.15

@@ -1,259 +1,355 @@
-"""The search itself."""
+"""The search itself: its rounds, their rungs, and the best trial so far."""
 
-import dataclasses
-import itertools
+import copy
 import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import Generic
+import time
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from optax_ada import _engine
-from optax_ada.sweeps import _results
-from optax_ada.sweeps._counts import whole_number
-from optax_ada.sweeps._direction import higher_is_better
-from optax_ada.sweeps._progress import progress_bar
-from optax_ada.sweeps._system import State, System
+from optax_ada.sweeps._metric import refuse_an_accuracy
+from optax_ada.sweeps._progress import Progress
+from optax_ada.sweeps._system import State
 from optax_ada.sweeps._tuning import ladder, proposals
-from optax_ada.sweeps._tuning.result import COLUMNS, Tuning
-from optax_ada.sweeps._tuning.space import Space
-from optax_ada.sweeps._tuning.stages import Stage, Stages
+from optax_ada.sweeps._tuning.folder import Plan, SearchFolder
+from optax_ada.sweeps._tuning.ladder import Round, Rung
+from optax_ada.sweeps._tuning.result import Tuning
+from optax_ada.sweeps._tuning.runner import Runner, Stretch
+from optax_ada.sweeps._tuning.space import Space, Values, key_of, shown
+from optax_ada.sweeps._tuning.trials import Ranking, Score, Trial, curves, table
 
-# A round whose states would take more is split into heats. The limit is fixed, and not a share of
-# the free memory, so that a search repeats.
+# A round whose states would take more goes in parts. The limit is fixed, and not a share of the
+# free memory, so that a search repeats.
 _KEPT_BYTES = 2**30
-_LEAST_IN_A_HEAT = 2
+_LEAST_IN_A_PART = 2
+_EVALUATIONS = {"last": 9, "best": 27}
+_MOST_IN_A_TIMED_ROUND = 1024
 
 
-def tune(
-    system: System[State],
-    space: Mapping[str, object],
-    *,
-    steps: int,
-    trials: int = 256,
-    metric: str | None = None,
-    maximize: bool | None = None,
-    seeds: int = 1,
-    seed: int = 0,
-    resume_dir: _results.Folder | None = None,
-    trust_resume_dir: bool = False,
-    progress: bool = True,
-) -> Tuning[State]:
-    """Finds the point of `space` with the best `metric` after `steps` updates, and keeps its state.
+class Options(NamedTuple):
+    """The arguments of `tune`. `first` has a place and a point for each."""
 
-    Half of the trials cover the space evenly, and the rest go to rounds around the best so far.
-    In each round most trials are stopped early. Some run to the end whatever their early scores,
-    so that a slow starter can win.
-
-    Args:
-        system: As for `sweep`.
-        space: Maps each name to a SciPy distribution, a list of choices, or a fixed value. Wrap
-            numbers that change shapes in `static`.
-        steps: The updates of a trial that runs to the end.
-        trials: The most points to try.
-        metric: A scalar observable. By default `held_out` if there is one, and else `loss`,
-            or with minibatches `full_loss`: the loss on all the data.
-        maximize: Whether a higher metric is better. Needed unless training lowers the metric.
-        seeds: Averages each score over the `seed` values from 0 up to this count.
-        seed: Seeds the search.
-        resume_dir: As for `sweep`, and so is `trust_resume_dir`.
-        progress: Shows a progress bar, and prints a summary. Without it, only what needs your
-            attention is printed, such as a best point at the edge of the space.
-
-    Raises:
-        ValueError: If no trial reached the end without diverging.
-
-    Example:
-        >>> import optax, scipy.stats
-        >>> from optax_ada import sweeps
-        >>> system = sweeps.training(lambda w: w**2, 1.0, optax.sgd)
-        >>> space = {"learning_rate": scipy.stats.loguniform(1e-3, 10)}
-        >>> found = sweeps.tune(system, space, steps=3, progress=False)
-        >>> round(found.best["learning_rate"], 1), bool(abs(found.state.params) < 1e-3)
-        (0.5, True)
-    """
-    steps, trials = whole_number("steps", steps, 1), whole_number("trials", trials, 1)
-    seeds, seed = whole_number("seeds", seeds, 1), whole_number("seed", seed, 0, 2**32 - 1)
-    cube = Space(space)
-    if taken := sorted({*COLUMNS, *["seed"] * (seeds > 1)} & set(cube.names)):
-        raise ValueError(f"The space cannot have the name {taken[0]!r}, which tune uses itself.")
-    random = np.random.RandomState(seed)
-    first, *later = ladder.rounds(trials)
-    places = proposals.spread_out(cube, first, random)
-    # Each side's ends too, since a later round may come close to them.
-    ends = [np.where(side, end, places[0]) for side in np.eye(len(cube.sides)) for end in (0, 1)]
-    examples = cube.points(np.vstack([places, *ends]))
-    stages = Stages(system, cube, examples, metric, seeds, resume_dir, trust_resume_dir)
-    with progress_bar(trials, "trials", progress, resume_dir) as report:
-        search = _Search(cube, stages, steps, [first, *later], maximize, report)
-        search.play_round(0, places)
-        for number, count in enumerate(later, 1):
-            if len(ranked := search.best_places()):
-                places = proposals.around(cube, ranked, count, random)
-            else:
-                places = proposals.spread_out(cube, count, random)
-            search.play_round(number, places)
-    found = search.result()
-    if progress:
-        print(found)
-    elif advice := found.advice():
-        print(*advice, sep="\n")
-    return found
+    steps: int
+    trials: int
+    keep: str
+    every: int | None
+    first: list[tuple[np.ndarray, Values]]
+    stop_early: bool
+    seed: int
+    may_be_accuracy: bool
 
 
-@dataclasses.dataclass
-class _Trial:
-    place: np.ndarray
-    point: dict[str, Hashable]
-    round: int
-    steps: int = 0
-    score: float = math.nan
-    first_score: float = math.nan
-    diverged: bool = False
+class _Best(NamedTuple, Generic[State]):
+    """`states` are the trial's latest kept ones up to its score's step, if it has any."""
+
+    trial: Trial
+    score: Score
+    states: _engine.States[State] | None
 
 
-class _Search(Generic[State]):
-    """The trials so far, and the state of the best."""
+class _OutOfTimeError(Exception):
+    pass
 
+
+class Search(Generic[State]):
     def __init__(
         self,
         space: Space,
-        stages: Stages[State],
-        steps: int,
-        rounds: list[int],
-        maximize: bool | None,
-        report: Callable[[float], None] | None,
+        runner: Runner[State],
+        folder: SearchFolder,
+        options: Options,
+        deadline: float,
+        callback: Callable[[pd.DataFrame], object] | None,
     ):
-        self._space, self._stages, self._steps, self._report = space, stages, steps, report
-        self._maximize = maximize
-        if maximize is not None:
-            self._maximize = higher_is_better(stages.metric, maximize, np.zeros((0, 0)), None)
-        self._heat = max(_KEPT_BYTES // stages.state_bytes, _LEAST_IN_A_HEAT)
-        self._trials: dict[Hashable, _Trial] = {}
-        self._best: tuple[_Trial, _engine.States[State]] | None = None
-        self._started_finite = False
-        self._shares = np.cumsum([0, *rounds]) / sum(rounds)
-        typical = ladder.rungs(min(rounds[-1], self._heat), steps, len(rounds) == 1)
-        self._chunk = stages.chunk(typical[-1].trials, steps)
+        self._space, self._runner, self._folder, self._options = space, runner, folder, options
+        self._deadline, self._callback = deadline, callback
+        self._ranking = Ranking(runner.metric, runner.maximize, options.keep)
+        self._every = options.every or math.ceil(options.steps / _EVALUATIONS[options.keep])
+        self._random = np.random.RandomState(options.seed)
+        self._trials: dict[Hashable, Trial] = {}
+        self._best: _Best[State] | None = None
+        self._bar: Progress | None = None
+        self._share_done = 0.0
+        self._seconds_per_update: float | None = None
+        self._open_plan()
 
-    def play_round(self, number: int, places: np.ndarray) -> None:
-        fresh: dict[Hashable, _Trial] = {}
-        for place, point in zip(places, self._space.points(places), strict=True):
-            # A space of choices gives the same point again. One that was stopped gets a new chance.
-            old = self._trials.get(key := _engine.typed_key(tuple(point.values())))
-            if old is None or not (old.diverged or old.steps == self._steps):
-                fresh.setdefault(key, _Trial(place, point, number))
-        self._trials |= fresh
-        new = list(fresh.values())
-        heats = [new[start : start + self._heat] for start in range(0, len(new), self._heat)]
+    def run(self, bar: Progress | None) -> Tuning[State]:
+        self._bar, number = bar, 0
+        try:
+            given = [Trial(place, point, 0) for place, point in self._options.first]
+            for index, part in enumerate(self._parts(given)):
+                self._climb(f"first-{index}", part, self._rungs_for_all(len(part)), len(part))
+            while number < len(self._plan.rounds):
+                self._play_round(number)
+                number += 1
+        except _OutOfTimeError:
+            return self._result(timed_out=True)
+        if bar:
+            bar(1)
+        return self._result(timed_out=False)
+
+    def _open_plan(self) -> None:
+        space, runner, options = self._space, self._runner, self._options
+        asked = {name: getattr(options, name) for name in ("steps", "seed", "keep", "every")} | {
+            "space": space.describe(),
+            "first": [list(map(shown, point.values())) for _, point in options.first],
+            "stop_early": options.stop_early,
+            "metric": runner.metric,
+            "maximize": runner.maximize,
+            "seeds": runner.seeds,
+        }
+        trials = max(options.trials - len(options.first), 0)
+        stored = self._folder.opened(asked, trials)
+        self._plan = plan = stored or Plan(
+            [], max(_KEPT_BYTES // runner.state_bytes, _LEAST_IN_A_PART)
+        )
+        earlier = len(plan.rounds)
+        plan.rounds = ladder.rounds(trials, plan.rounds)
+        # A folder from 0.2 does not say how many trials it was given. Its rounds will show that.
+        counts = range(trials, 0, -1) if self._folder.is_old and not stored else ()
+        self._possible = [ladder.rounds(trials, ladder.rounds(count)) for count in counts]
+        if not (stored or counts) and space.size(space.sides) <= options.trials and trials:
+            # All points fit into one round. It stops few of them, as a later round does.
+            plan.rounds = [Round(trials, False)]
+        typical = self._rungs((plan.rounds or [Round(len(options.first), True)])[-1])
+        self._chunk = runner.chunk(typical[-1].trials, options.steps)
+        if self._deadline < math.inf and earlier < len(plan.rounds):
+            self._split_round(earlier, _MOST_IN_A_TIMED_ROUND)
+            if not (stored or counts or options.first):
+                wild = ladder.wild_cards(self._rungs(plan.rounds[0]))
+                plan.pilots = max(min(wild, 2 * self._chunk // runner.seeds), 1)
+
+    def _play_round(self, number: int) -> None:
+        plan = self._plan
+        self._fit_into_the_time_left(number)
+        if self._possible:
+            self._find_old_plan(number)
+        trials = self._proposed(number, plan.rounds[number], self._random)
+        if not number and (pilots := trials[: plan.pilots]):
+            # They would run to the end anyway. Done first, they give a result early, and the speed.
+            self._climb("pilots", pilots, self._rungs_for_all(len(pilots)), 0)
+            self._fit_into_the_time_left(number, len(pilots))
+            trials = trials[: plan.rounds[0].trials]
         # The rungs are sized for the whole round, so the fewer new points, the fewer are stopped.
-        rungs = ladder.rungs(min(len(places), self._heat), self._steps, number == 0)
-        shares = np.linspace(self._shares[number], self._shares[number + 1], len(heats) + 1)
-        for index, heat in enumerate(heats):
-            self._play_heat(f"round-{number}-heat-{index}", heat, rungs, shares[index : index + 2])
-        if self._report:
-            self._report(self._shares[number + 1])
+        rungs, parts = self._rungs(plan.rounds[number]), self._parts(trials)
+        for index, part in enumerate(parts):
+            worth = plan.rounds[number].trials / len(parts)
+            self._climb(self._folder.part_name(number, index), part, rungs, worth)
 
-    def best_places(self) -> np.ndarray:
-        """Those of the trials that reached the end, the best first."""
-        done = [
-            t for t in self._trials.values() if t.steps == self._steps and not math.isnan(t.score)
-        ]
-        return np.array([trial.place for trial in sorted(done, key=self._cost)])
+    def _proposed(self, number: int, planned: Round, random: np.random.RandomState) -> list[Trial]:
+        space, steps, is_old = self._space, self._options.steps, self._folder.is_old
+        scored = [trial for trial in self._trials.values() if self._ranking.can_win(trial, steps)]
+        if planned.explores or not scored:
+            places = proposals.spread_out(space, planned.trials, random)
+        else:
+            scored.sort(key=lambda trial: self._ranking.score(trial).cost)
+            ranked = np.array([trial.place for trial in scored])
+            places = proposals.around(space, ranked, planned.trials, random)
+        # 0.2 ran a stopped point again if it came up again, and dropped other repeats.
+        tried = {k for k, t in self._trials.items() if not is_old or t.diverged or t.steps == steps}
+        new, replaces_repeats = [], space.size(space.sides) < math.inf and not is_old
+        for place, point in zip(places, space.points(places), strict=True):
+            if key_of(point) in tried and replaces_repeats:
+                if (place := space.nearest_untried(place, tried)) is None:
+                    break
+                (point,) = space.points(place[None])
+            if key_of(point) not in tried:
+                tried.add(key_of(point))
+                new.append(Trial(place, point, number))
+        return new
 
-    def result(self) -> Tuning[State]:
-        rows = [
-            (*trial.point.values(), trial.steps, trial.score, trial.diverged, trial.round)
-            for trial in self._trials.values()
-        ]
-        table = pd.DataFrame(rows, columns=[*self._space.names, *COLUMNS], dtype=object)
-        # pandas would turn a None among numbers or strings into NaN.
-        typed = [name for name in table if not any(value is None for value in table[name])]
-        table[typed] = table[typed].infer_objects()
-        if self._best is None:
-            raise ValueError(self._why_none_finished())
-        trial, states = self._best
-        return Tuning(
-            dict(trial.point),
-            trial.score,
-            trial.first_score,
-            states.state(0),
-            table.rename_axis("trial"),
-            self._stages.metric,
-            bool(self._maximize),
-            self._steps,
-            tuple(self._space.sides),
-            self._space.at_the_edge(trial.place),
-        )
+    def _find_old_plan(self, number: int) -> None:
+        """Keeps the plans whose next round gives the points that the folder holds."""
+        begun = self._folder.grids_begun(number)
+        fitting = set()
+        for planned in {rounds[number] for rounds in self._possible if number < len(rounds)}:
+            parts = self._parts(self._proposed(number, planned, copy.copy(self._random)))
+            grids = (self._runner.grid([trial.point for trial in part]) for part in parts)
+            if begun <= {grid.describe()["grid values"] for grid in grids}:
+                fitting.add(planned)
+        self._possible = [each for each in self._possible if fitting & {*each[number : number + 1]}]
+        self._plan.rounds = self._possible[0] if self._possible else self._plan.rounds
+        if not self._folder.grids_begun(number + 1):
+            self._possible = []
 
-    def _why_none_finished(self) -> str:
-        if not self._started_finite:
-            return (
-                "All trials diverged: the loss was not finite before any update. Look for a NaN or "
-                "an infinity in the data and in the initial weights."
-            )
-        if any(t.steps == self._steps and not t.diverged for t in self._trials.values()):
-            return f"No trial has a score: {self._stages.metric!r} is not finite at the end of any."
-        return (
-            "All trials diverged, except any that were stopped early. Search lower learning rates."
-        )
+    def _fit_into_the_time_left(self, number: int, least: int = 1) -> None:
+        """Shrinks a round until it would take at most half of that time."""
+        # The speed is known only after new work, so no round that a folder holds is changed.
+        if self._deadline == math.inf or self._seconds_per_update is None:
+            return
+        updates = (self._deadline - time.monotonic()) / 2 / self._seconds_per_update
+        trials, explores = self._plan.rounds[number]
+        trials = min(trials, _MOST_IN_A_TIMED_ROUND)
+        while trials > least:
+            rungs = self._rungs(Round(trials, explores))
+            if ladder.work(rungs).sum() * trials / rungs[0].trials <= updates:
+                break
+            trials = max(trials * 3 // 4, least)
+        self._split_round(number, trials)
 
-    def _play_heat(
-        self, name: str, trials: list[_Trial], rungs: list[ladder.Rung], shares: np.ndarray
-    ) -> None:
-        is_wild = np.arange(len(trials)) < ladder.wild_cards(rungs)
-        work = np.cumsum(
-            [0, *(np.diff([0, *(r.steps for r in rungs)]) * [r.trials for r in rungs])]
-        )
-        marks = np.interp(work, work[[0, -1]], shares)
-        seeds, states = self._stages.seeds, None
-        for index, (rung, following) in enumerate(itertools.zip_longest(rungs, rungs[1:])):
-            points = [trial.point for trial in trials]
-            report = self._reporter(*marks[index : index + 2])
-            stage = self._stages.run(
-                f"{name}-rung-{index}", points, states, rung.steps, self._chunk, report
-            )
-            self._settle_direction(stage)
-            for row, trial in enumerate(trials):
-                trial.steps, trial.score = rung.steps, float(stage.scores[row])
-                trial.diverged = bool(stage.diverged[row])
-                if not index:
-                    trial.first_score = float(stage.records[self._stages.metric][row, 0])
-            if not index:
-                first = stage.records.get("loss", stage.records[self._stages.metric])[:, 0]
-                self._started_finite |= bool(np.isfinite(first).any())
-            costs, kinds = np.array(list(map(self._cost, trials))), list(map(self._kinds, trials))
-            chosen = ladder.survivors(costs, is_wild, kinds, following.trials if following else 1)
-            if not chosen:
+    def _split_round(self, number: int, trials: int) -> None:
+        rounds = self._plan.rounds
+        if (rest := rounds[number].trials - trials) > 0:
+            rounds[number : number + 1] = rounds[number]._replace(trials=trials), Round(rest, False)
+
+    def _rungs(self, planned: Round) -> list[Rung]:
+        options, count = self._options, min(planned.trials, self._plan.part)
+        # By default the evaluations follow the rungs. Otherwise the rungs follow them.
+        every = 1 if options.keep == "last" and not options.every else self._every
+        rungs = ladder.rungs(count, options.steps, every, planned.explores)
+        return rungs if options.stop_early else [Rung(rung.steps, count) for rung in rungs]
+
+    def _rungs_for_all(self, count: int) -> list[Rung]:
+        return [Rung(rung.steps, count) for rung in self._rungs(Round(count, True))]
+
+    def _parts(self, trials: list[Trial]) -> list[list[Trial]]:
+        size = self._plan.part
+        return [trials[start : start + size] for start in range(0, len(trials), size)]
+
+    def _climb(self, name: str, trials: list[Trial], rungs: list[Rung], worth: float) -> None:
+        """Takes trials up the rungs. On the progress bar that is `worth` so many trials."""
+        self._trials |= {key_of(trial.point): trial for trial in trials}
+        wild, work, states = set(trials[: ladder.wild_cards(rungs)]), ladder.work(rungs), None
+        # Pilots are ranked with the others, but have run already.
+        running = [trial for trial in trials if not trial.steps]
+        for index, rung in enumerate(rungs):
+            share = worth / self._options.trials * work[index] / work.sum()
+            if running:
+                states = self._advance(f"{name}-rung-{index}", running, states, rung.steps, share)
+            self._share_done += share
+            if rung is rungs[-1]:
                 return
-            trials, is_wild = [trials[i] for i in chosen], is_wild[chosen]
-            states = stage.states.take(i * seeds + seed for i in chosen for seed in range(seeds))
-            # The states of the stopped trials go before the next rung's are made.
-            del stage
-        if states and self._cost(trials[0]) < (
-            self._cost(self._best[0]) if self._best else math.inf
-        ):
-            self._best = trials[0], states.take([0])
-
-    def _settle_direction(self, stage: Stage[State]) -> None:
-        values = stage.records[self._stages.metric]
-        # A metric that has not moved yet cannot show its direction.
-        if self._maximize is None and len(np.unique(values[np.isfinite(values)])) > 1:
-            self._maximize = higher_is_better(
-                self._stages.metric, None, values, stage.records.get("loss")
+            trials = [trial for trial in trials if trial.diverged_at > rung.steps]
+            chosen = ladder.survivors(
+                [self._ranking.score(trial, rung.steps).cost for trial in trials],
+                [trial in wild for trial in trials],
+                list(map(self._kinds, trials)),
+                rungs[index + 1].trials,
             )
+            trials = [trials[i] for i in chosen]
+            rows = [row for row, trial in enumerate(running) if trial in trials]
+            running, states = [running[row] for row in rows], self._states_of(states, rows)
 
-    def _cost(self, trial: _Trial) -> float:
-        """Lower is better. A sound run whose metric is not yet a number ranks last, but goes on."""
-        if math.isnan(trial.score) and not trial.diverged:
-            return math.inf
-        return -trial.score if self._maximize else trial.score
+    def _advance(
+        self,
+        name: str,
+        trials: list[Trial],
+        start: _engine.States[State] | None,
+        steps: int,
+        share: float,
+    ) -> _engine.States[State]:
+        """Runs one rung, and notes its results."""
+        show = self._bar.part(self._share_done, self._share_done + share) if self._bar else None
+        reports: list[float] = []
 
-    def _kinds(self, trial: _Trial) -> list[Hashable]:
+        def report(done: float) -> None:
+            reports.append(done)
+            if show:
+                show(done)
+            if done < 1 and time.monotonic() > self._deadline:
+                raise _OutOfTimeError
+
+        began, points = time.monotonic(), [trial.point for trial in trials]
+        with self._folder.store(name, self._plan) as store:
+            ran = self._runner.run(points, start, steps, self._every, self._chunk, store, report)
+        if self._options.may_be_accuracy and not any(t.steps for t in self._trials.values()):
+            refuse_an_accuracy(ran.records["held_out"], ran.records.get("loss"))
+        # The first report is the share that the folder held.
+        if is_new := not store or reports[0] < 1:
+            updates = len(trials) * (steps - trials[0].steps) * (1 - reports[0] % 1)
+            self._seconds_per_update = (time.monotonic() - began) / updates
+        self._note(trials, start, ran)
+        if is_new and self._callback:
+            self._callback(table(self._started(), self._space, self._ranking))
+        if is_new and self._deadline < math.inf:
+            # There will be no time for this at the end.
+            self._reach_the_best_step()
+        return ran.states
+
+    def _note(
+        self, trials: list[Trial], start: _engine.States[State] | None, ran: Stretch[State]
+    ) -> None:
+        with np.errstate(all="ignore"):
+            means = {name: values.mean(1) for name, values in ran.records.items()}
+        for row, trial in enumerate(trials):
+            own = {name: values[row] for name, values in means.items()}
+            trial.extend(own | {"step": ran.steps}, ran.diverged_at[row])
+        costs = {
+            row: self._ranking.score(trial).cost
+            for row, trial in enumerate(trials)
+            if self._ranking.can_win(trial, self._options.steps)
+        }
+        if costs and (not self._best or min(costs.values()) < self._best.score.cost):
+            row = min(costs, key=costs.__getitem__)
+            score = self._ranking.score(trials[row])
+            states = ran.states if score.step == ran.states.step else start
+            self._best = _Best(trials[row], score, self._states_of(states, [row]))
+
+    def _reach_the_best_step(self) -> None:
+        """States are kept only where rungs end, so the best trial's steps since then are repeated.
+
+        That costs far less than copying every trial's state at every evaluation would.
+        """
+        best = self._best
+        if best and not (best.states and best.states.step == best.score.step):
+            step, number = best.score.step, self._started().index(best.trial)
+            with self._folder.store(f"trial-{number}-step-{step}", self._plan) as store:
+                ran = self._runner.run(
+                    [best.trial.point], best.states, step, step, self._chunk, store
+                )
+            self._best = best._replace(states=ran.states)
+
+    def _states_of(
+        self, states: _engine.States[State] | None, rows: list[int]
+    ) -> _engine.States[State] | None:
+        seeds = self._runner.seeds
+        return states and states.take(row * seeds + seed for row in rows for seed in range(seeds))
+
+    def _kinds(self, trial: Trial) -> list[Hashable]:
         names = (name for name, side in self._space.sides.items() if side.choices)
         return [(name, _engine.typed_key(trial.point[name])) for name in names]
 
-    def _reporter(self, start: float, end: float) -> Callable[[float], None] | None:
-        report = self._report
-        return (lambda share: report(start + share * (end - start))) if report else None
+    def _started(self) -> list[Trial]:
+        return [trial for trial in self._trials.values() if trial.steps]
+
+    def _result(self, timed_out: bool) -> Tuning[State]:
+        self._reach_the_best_step()
+        if not (self._best and self._best.states):
+            raise self._why_none_won(timed_out)
+        (trial, score, states), trials = self._best, self._started()
+        return Tuning(
+            best=dict(trial.point),
+            step=score.step,
+            score=score.value,
+            first_score=float(trial.curves[self._ranking.metric][0]),
+            state=states.state(0),
+            trials=table(trials, self._space, self._ranking),
+            curves=curves(trials),
+            **self._ranking._asdict(),
+            steps=self._options.steps,
+            searched=tuple(self._space.sides),
+            edges=self._space.at_the_edge(trial.place),
+            timed_out=timed_out,
+        )
+
+    def _why_none_won(self, timed_out: bool) -> Exception:
+        trials = self._started()
+        if timed_out:
+            return TimeoutError(
+                "No trial had finished with a score by the timeout, which counts compiling too. "
+                "Allow more time or fewer steps. With a resume_dir, the next call goes on."
+            )
+        if all(trial.diverged_at == 0 for trial in trials):
+            return ValueError(
+                "All trials diverged: the loss was not finite before any update. Look for a NaN or "
+                "an infinity in the data and in the initial weights."
+            )
+        if any(trial.steps == self._options.steps and not trial.diverged for trial in trials):
+            metric = self._ranking.metric
+            return ValueError(f"No trial has a score: {metric!r} is not finite at the end of any.")
+        return ValueError(
+            "All trials diverged, except any that were stopped early. Search lower learning rates."
+        )
