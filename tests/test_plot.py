@@ -258,3 +258,20 @@ def test_tuning_sets_stopped_and_diverged_trials_apart():
     assert rate.get_ylim()[0] < found.score < rate.get_ylim()[1] < 1e4
     with pytest.raises(ValueError, match="one Axes for each"):
         plot.tuning(found, ax=rate)
+
+
+def test_tuning_draws_the_curves_and_the_best_step():
+    observe = {"held_out": lambda w: (w - 0.5) ** 2}
+    system = sweeps.training(lambda w: (w - 1) ** 2, 0.0, optax.sgd, observe=observe)
+    space = {"learning_rate": scipy.stats.loguniform(1e-2, 3)}
+    options = {"metric": "held_out", "keep": "best", "every": 2, "progress": False}
+    found = sweeps.tune(system, space, steps=40, trials=32, **options)
+    (ax,) = plot.tuning(found, curves=True)
+    *trials, best, star = ax.lines
+    steps, rate = best.get_xdata(), found.best["learning_rate"]
+    recorded, exact = np.isfinite(best.get_ydata()), (0.5 - (1 - 2 * rate) ** steps) ** 2
+    np.testing.assert_allclose(best.get_ydata()[recorded], exact[recorded], atol=1e-5)
+    assert star.get_xydata().tolist() == [[found.step, found.score]] and in_view(ax, star)
+    assert len(trials) == len(found.trials) and ax.get_ylim()[1] < 1e4
+    assert plot.tuning(found)[0].lines[2].get_xydata().tolist() == [[rate, found.score]]
+    assert plot.tuning(found, curves="loss")[0].get_ylabel() == "loss"

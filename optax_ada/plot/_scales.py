@@ -40,6 +40,10 @@ def labelled_axes(ax: Axes | None, across: str, grid: np.ndarray | None, up: Has
     return ax
 
 
+def legend_beside(ax: Axes, **options: object) -> None:
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False, **options)
+
+
 def unused_colours(ax: Axes) -> Iterator[str]:
     """Colours for new curves, beginning with those that no line on `ax` has."""
     used = {colors.to_hex(line.get_color()).upper() for line in ax.lines}

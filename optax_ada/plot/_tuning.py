@@ -5,16 +5,27 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import xarray as xr
 from matplotlib.axes import Axes
 
 from optax_ada.plot._curves import blows_up, mark_top
-from optax_ada.plot._scales import LINE, MARK, labelled_axes, make_room, set_grid_scale
+from optax_ada.plot._scales import (
+    LINE,
+    MARK,
+    labelled_axes,
+    legend_beside,
+    make_room,
+    set_grid_scale,
+)
+from optax_ada.plot._selection import pick
 from optax_ada.sweeps import Tuning
 
 _PANELS_IN_A_ROW = 4
 
 
-def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndarray:
+def tuning(
+    found: Tuning, *, curves: bool | str = False, ax: Axes | Sequence[Axes] | None = None
+) -> np.ndarray:
     """Each trial's score against each hyper-parameter that `sweeps.tune` searched.
 
     Trials that were stopped early are hollow and grey, since their scores come from fewer steps.
@@ -22,7 +33,8 @@ def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndar
 
     Args:
         found: What `sweeps.tune` returned.
-        ax: Where to draw: one Axes for each name in `found.searched`.
+        curves: Draws each trial's learning curve instead: of the metric, or of a named observable.
+        ax: Where to draw: one Axes for each name in `found.searched`, or one for the curves.
 
     Returns:
         An array of those Axes.
@@ -36,15 +48,17 @@ def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndar
         >>> plot.tuning(found)[0].get_xlabel()
         'learning rate'
     """
-    names, trials = list(found.searched), found.trials
+    names, trials = ["step"] if curves else list(found.searched), found.trials
     panels = _panels(len(names)) if ax is None else np.array(ax, object).ravel()
     if len(panels) != len(names):
         raise ValueError(f"ax must hold one Axes for each of {names}; got {len(panels)}.")
     scores, diverged = trials["score"].to_numpy(float), trials["score"].isna().to_numpy()
     finished = (trials["steps"].to_numpy() == found.steps) & ~diverged
-    stopped = ~finished & ~diverged
-    sign = -1 if found.maximize else 1
-    best = np.argmin(np.where(finished, sign * scores, np.inf))
+    stopped, best = ~finished & ~diverged, _best_row(found)
+    if curves:
+        records = pick(found.curves, found.metric if curves is True else curves)
+        _draw_curves(panels[0], records, finished, best, found.step)
+        return panels
     too_high = blows_up(np.full_like(scores, found.first_score), scores)
     too_high[best] = False
     for panel, name in zip(panels, names, strict=True):
@@ -57,8 +71,34 @@ def tuning(found: Tuning, *, ax: Axes | Sequence[Axes] | None = None) -> np.ndar
         panel.plot(x[best], scores[best], "*", color=MARK, ms=12, label="best")
         mark_top(panel, x[too_high], "^", "blowing up")
         mark_top(panel, x[diverged], "x", "diverged")
-    panels[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+    legend_beside(panels[-1])
     return panels
+
+
+def _best_row(found: Tuning) -> int:
+    """Scores such as an accuracy often tie, so the point's numbers must match too."""
+    wanted = {**found.best, "score": found.score}
+    numbers = [name for name in wanted if found.trials[name].dtype.kind in "fiub"]
+    return int(np.all([found.trials[name] == wanted[name] for name in numbers], 0).argmax())
+
+
+def _draw_curves(
+    ax: Axes, records: xr.DataArray, finished: np.ndarray, best: int, best_step: int
+) -> None:
+    if records.ndim != 2:
+        raise ValueError(f"A curve needs one number a step; {records.name!r} has {records.dims}.")
+    steps, values = records["step"].values, records.transpose("trial", "step").values
+    labelled_axes(ax, "step", None, records.name)
+    make_room(ax, values[~blows_up(values[:, :1], values).any(1)])
+    for rows, label, colour, width in (
+        (~finished, "stopped early", "#AAAAAA", 0.6),
+        (finished, "finished", LINE, 0.8),
+        ([best], "best", MARK, 2),
+    ):
+        for number, curve in enumerate(values[rows]):
+            ax.plot(steps, curve, color=colour, lw=width, label="" if number else label)
+    ax.plot(best_step, values[best, np.searchsorted(steps, best_step)], "*", color=MARK, ms=12)
+    legend_beside(ax)
 
 
 def _panels(count: int) -> np.ndarray:
@@ -66,7 +106,7 @@ def _panels(count: int) -> np.ndarray:
         raise ValueError("There is nothing to draw: no hyper-parameter varied in this search.")
     rows = -(-count // _PANELS_IN_A_ROW)
     columns = -(-count // rows)
-    figure = plt.figure(figsize=(3 * columns + 1.5, 3.2 * rows), layout="constrained")
+    figure = plt.figure(figsize=(max(6, 3 * columns + 1.5), 3.2 * rows), layout="constrained")
     return np.array([figure.add_subplot(rows, columns, 1 + i) for i in range(count)], object)
 
 
@@ -91,7 +131,4 @@ def _places(ax: Axes, column: pd.Series) -> np.ndarray:
 
 
 def _choice_label(value: object) -> str:
-    if isinstance(value, float):
-        # pandas stores None as NaN.
-        return "None" if np.isnan(value) else f"{value:g}"
-    return getattr(value, "__name__", str(value))
+    return f"{value:g}" if isinstance(value, float) else str(value)
