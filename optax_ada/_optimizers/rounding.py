@@ -53,8 +53,12 @@ def even_noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Arr
     phase = count.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
     phase += np.uint32(stream * _ROOT_TWO % 2**32)
     for axis in range(len(shape)):
-        # Under jax.export a size may be symbolic, and then only JAX can convert it.
-        stride = jnp.asarray(math.prod(shape[axis + 1 :]), jnp.uint32) * np.uint32(_PLASTIC_RATIO)
+        size = math.prod(shape[axis + 1 :])
+        stride: jax.Array | np.uint32
+        if jax.export.is_symbolic_dim(size):
+            stride = jnp.asarray(size, jnp.uint32) * np.uint32(_PLASTIC_RATIO)
+        else:
+            stride = np.uint32(size * _PLASTIC_RATIO % 2**32)
         phase += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
     return phase
 

@@ -28,8 +28,8 @@ _UNDECLARED = (
     "Wrap the whole transformation, optax_ada.compensated(optax.chain(...)), or pass last=True if "
     "this optimizer's updates go straight to optax.apply_updates."
 )
-# How far the count steps back at int32's limit.
-_COUNT_CYCLE = 2**16
+# How far the count steps back at int32's limit. Resume folders record this constant.
+_COUNT_CYCLE = 196_608
 
 
 class RuleState(Protocol):
