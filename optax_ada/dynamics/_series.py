@@ -49,7 +49,10 @@ def block_means(rows: np.ndarray, blocks: int) -> np.ndarray:
     """Means, in double precision, of equal stretches at the end of the last axis."""
     length = rows.shape[-1] // blocks
     kept = rows[..., rows.shape[-1] - blocks * length :]
-    return kept.reshape(*rows.shape[:-1], blocks, length).mean(-1, dtype=float)
+    # Over short stretches, `einsum` sums twice as fast as `mean`.
+    return (
+        np.einsum("...i->...", kept.reshape(*rows.shape[:-1], blocks, length), dtype=float) / length
+    )
 
 
 def rounding_step(dtype: np.dtype) -> float:

@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import signal
 
 from optax_ada import dynamics
 from tests.sweeps.support import logistic, quiet_sweep
@@ -45,6 +46,13 @@ def test_lines_and_their_power():
     assert found["harmonic_frequency"][:2].values.tolist() == [1 / 16, 1 / 8]
     assert found["harmonic_power"][0] / found["harmonic_power"][1] == pytest.approx(4)
     assert found["power"].sum() == pytest.approx(values.var())
+
+
+@pytest.mark.parametrize("count", [4, 5, 64, 101])
+def test_power_is_scipys_periodogram(count):
+    values = np.random.default_rng(count).standard_normal(count) + 3
+    exact = signal.periodogram(values, fs=count, window="hann")[1]
+    np.testing.assert_allclose(dynamics.spectrum(values)["power"], exact, atol=1e-12)
 
 
 def test_broadband_tells_chaos_from_cycles():

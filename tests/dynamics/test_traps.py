@@ -68,6 +68,15 @@ def test_growth_that_is_slower_or_only_leaves_a_point_is_not_diverging():
     assert verdicts(diagnose(away, {"k": [1.01]}, 1000, 0)) == [("drifting", 0)]
 
 
+def test_chaos_that_starts_near_zero_is_not_diverging():
+    def lorenz(v, rho):
+        x, y, z = v
+        return v + 0.01 * jnp.stack([10 * (y - x), x * (rho - z) - y, x * y - 8 / 3 * z])
+
+    system = sweeps.iterated_map(lorenz, [1e-5, 0, 0])
+    assert "diverging" not in diagnose(system, {"rho": np.linspace(26, 32, 32)})["regime"]
+
+
 def test_chaos_must_part_runs_by_six_e_folds():
     tent = sweeps.iterated_map(lambda x, k: k * jnp.minimum(x, 1 - x), 0.3)
     # Over these 64 steps, the slopes part runs by 64 * log(k): 5.5 and 6.7 e-folds.

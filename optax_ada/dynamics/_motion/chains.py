@@ -96,7 +96,14 @@ def diagnose_chain(
     diverged = report["diverged_at"].values.ravel() >= 0
     precision = float(jnp.finfo(jnp.result_type(samples.dtype, float)).eps)
     evidence = Evidence(
-        moves, sizes[:, -1], sizes[:, 0], diverged, precision, least_growth, False, tolerance
+        moves,
+        sizes[:, -1],
+        sizes[:, :half].max(1),
+        diverged,
+        precision,
+        least_growth,
+        False,
+        tolerance,
     )
     places, periods = rules.judge(evidence)
     found = {

@@ -125,9 +125,10 @@ def nearly_periodic(moves: np.ndarray) -> np.ndarray:
     length, size = moves.shape[2], np.ptp(moves, axis=2).max(0)
     near = np.zeros(len(size), bool)
     for lag in range(1, max(length // 16, 2) + 1):
-        rows = np.flatnonzero(~near)
+        # Most lags already fail between the first two turns.
+        rows = np.flatnonzero(abs(moves[..., lag] - moves[..., 0]).max(0) < _NEAR_CHANGE * size)
         if rows.size:
-            near[rows] = _phase_spread(moves[:, rows], lag) < _NEAR_CHANGE * size[rows]
+            near[rows] |= _phase_spread(moves[:, rows], lag) < _NEAR_CHANGE * size[rows]
     return near
 
 

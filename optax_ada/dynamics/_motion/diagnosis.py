@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from optax_ada.dynamics._exponents.growth import Window
-from optax_ada.dynamics._motion import rules
+from optax_ada.dynamics._motion import rules, spectra
 from optax_ada.dynamics._motion.evidence import Evidence
 from optax_ada.dynamics._motion.probe import (
     FIT_OBSERVABLES,
@@ -85,16 +85,21 @@ def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
     evidence = Evidence(
         moves, norms[:, -1], norms[:, 0], diverged, precision, growth, record.noise.present
     )
+    places, periods = rules.judge(evidence)
+    # A cycle's spectrum is all lines.
+    broadband = np.zeros(len(periods))
+    broadband[periods == 0] = spectra.broadband(
+        spectra.power(evidence.tail[:, periods == 0]).sum(0)
+    )
     results = {
+        "regime": places,
+        "period": periods,
         "lyapunov": evidence.growth / evidence.window,
         "lyapunov_error": evidence.growth_error / evidence.window,
         "amplitude": evidence.amplitude.astype(float) * evidence.unit,
         "straightness": evidence.straightness.astype(float),
+        "broadband": broadband,
     }
-    broadband = evidence.broadband.astype(float)
-    places, periods = rules.judge(evidence)
-    results = {"regime": places, "period": periods, **results}
-    results["broadband"] = np.where(periods == 1, 0, broadband)
     levels = {name: _last_quarter(values) for name, values in runs.observables.items()}
     if fit := next((name for name in FIT_OBSERVABLES if name in levels), None):
         first = _last_quarter(np.asarray(record.first_fit))

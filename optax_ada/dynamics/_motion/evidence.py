@@ -176,7 +176,8 @@ class Evidence:
 
 
 def _length(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("c...,c...->...", vectors, vectors))
+    squares = np.einsum("c...,c...->...", vectors, vectors)
+    return np.sqrt(squares, out=squares)
 
 
 def _overlap(moves: np.ndarray, lag: int) -> np.ndarray:

@@ -65,8 +65,8 @@ def shortest_period(orbits: np.ndarray, tolerance: np.ndarray) -> tuple[np.ndarr
     """Each orbit's period, or 0, and its mismatch at that period."""
     length = orbits.shape[-1]
     # Only a lag at which the last sample repeats is worth a full comparison.
-    earlier = orbits[..., length - 1 - length // 2 : -1][..., ::-1]
-    promising = (abs(earlier - orbits[..., -1:]) <= tolerance[:, None]).all(0)
+    earlier = orbits[..., length - 1 - length // 2 : -1]
+    promising = (abs(earlier - orbits[..., -1:]) <= tolerance[:, None]).all(0)[:, ::-1]
     periods, mismatches = np.zeros(len(tolerance), np.int32), np.full(len(tolerance), np.nan)
     for lag in map(int, np.flatnonzero(promising.any(0)) + 1):
         (rows,) = np.nonzero(promising[:, lag - 1])

@@ -16,15 +16,22 @@ from optax_ada.dynamics._motion.evidence import Evidence
 _CHAOTIC_GROWTH = 6.0
 # The growth must be this many of its standard errors. Chaos in a few rare bursts stays below it.
 _CLEAR_ERRORS = 2.0
+# This share of it must lie outside the best quarter, and in the tail. One burst is then no chaos.
+_LASTING = 0.2
 # A cycle that repels by this much in one turn is chaos, closed by rounding, if it is this long.
 _ROUNDED_GROWTH, _ROUNDED_PERIOD = 1.5, 4
-# A fixed point repels if each late quarter adds this much. One that repels less reads as settled.
-_REPELLING_GROWTH = 0.01
-# Steady divergence speeds up by this factor in each quarter. Slower growth is not recognized.
-_DIVERGING_PACE = 1.5
-# In erratic divergence a move is this many times the first position, and the speed keeps changing
-# by the second factor. A run in bursts that started very near 0 can look the same.
-_DIVERGING_SIZE, _ERRATIC = 1e3, 4.0
+# A fixed point repels if each late quarter adds this much, and this share of their sum. One that
+# repels less reads as settled.
+_REPELLING_GROWTH, _EVEN_SHARE = 0.01, 0.4
+# Steady divergence speeds up by this factor in each quarter, and keeps this share of that pace,
+# which a power of time does not. Slower growth is not recognized.
+_DIVERGING_PACE, _KEPT_PACE = 1.5, 0.6
+# It has multiplied the position by this, and moves it by this share. Less only leaves a point.
+_OUTGROWN, _OUTGROWN_SHARE = 2.0, 0.25
+# In erratic divergence, a move is this many times the first position and this share of the last.
+# The peak speed is this many times the median, or for a vast move the lowest. Bursts or chaos
+# that started very near 0 can look the same.
+_LEAP, _VAST_LEAP, _LEAP_SHARE, _ERRATIC = 1e3, 1e8, 0.01, 4.0
 # A path at least this straight keeps its direction. So can a random walk, in a short window.
 _STRAIGHT = 0.5
 # The same for the mean position, which must also cross this share of the amplitude.
@@ -55,14 +62,14 @@ class Criterion(NamedTuple):
 
 def _diverges(e: Evidence) -> np.ndarray:
     paces = np.diff(np.log(e.speeds))
-    # Growth by a power of time, as in a warm-up, loses pace.
-    steady = (paces.min(1) > np.log(_DIVERGING_PACE)) & (paces[:, -1] > 0.6 * paces[:, 0])
-    # Moves that are small beside the position only leave an unstable point.
-    outgrown = (e.norm > 2 * e.first_norm) & (e.amplitude > e.norm / 4)
+    steady = (paces.min(1) > np.log(_DIVERGING_PACE)) & (paces[:, -1] > _KEPT_PACE * paces[:, 0])
+    outgrown = (e.norm > _OUTGROWN * e.first_norm) & (e.amplitude > _OUTGROWN_SHARE * e.norm)
     # Batches multiply the position by random factors, so it can also shrink for a while.
-    speeds = _series.block_means(e.lengths[:, -e.tail.shape[2] :], 16)
-    leaps = e.speeds[:, -1] > np.maximum(_DIVERGING_SIZE * e.first_norm, e.norm / 100)
-    return (steady & outgrown) | (leaps & (speeds.max(1) > _ERRATIC * speeds.min(1)))
+    leaps = e.speeds[:, -1] > np.maximum(_LEAP * e.first_norm, _LEAP_SHARE * e.norm)
+    speeds = _series.block_means(e.lengths[leaps, -e.tail.shape[2] :], 16)
+    vast = e.speeds[leaps, -1] > _VAST_LEAP * e.first_norm[leaps]
+    leaps[leaps] = speeds.max(1) > _ERRATIC * np.where(vast, speeds.min(1), np.median(speeds, 1))
+    return (steady & outgrown) | leaps
 
 
 def _keeps_growing(e: Evidence) -> np.ndarray:
@@ -70,9 +77,8 @@ def _keeps_growing(e: Evidence) -> np.ndarray:
     enough = e.growth > np.maximum(_CHAOTIC_GROWTH, _CLEAR_ERRORS * e.growth_error)
     # A tangent grows along with the run's own moves, as on leaving a saddle.
     own = 4 / 3 * np.log(e.speeds[:, -1] / e.speeds[:, 0])
-    # One burst of a periodic run can stretch it as much, so a second quarter must do so too.
-    elsewhere = e.growth - e.growth_by_quarter.max(1)
-    lasts = (np.minimum(elsewhere, e.late_growth) > e.growth / 5) & (e.growth_by_quarter[:, -1] > 0)
+    later = np.minimum(e.growth - e.growth_by_quarter.max(1), e.late_growth)
+    lasts = (later > _LASTING * e.growth) & (e.growth_by_quarter[:, -1] > 0)
     return enough & lasts & ~(own > e.growth / 2)
 
 
@@ -85,7 +91,7 @@ def _is_chaotic(e: Evidence) -> np.ndarray:
 
 def _is_held(e: Evidence) -> np.ndarray:
     late = e.growth_by_quarter[:, 2:].min(1)
-    steadily = (late > _REPELLING_GROWTH) & (late > 0.4 * e.late_growth)
+    steadily = (late > _REPELLING_GROWTH) & (late > _EVEN_SHARE * e.late_growth)
     repels = steadily | (2 * e.late_growth > _CHAOTIC_GROWTH)
     # Round a cycle the tangent grows and shrinks, so only a large net growth shows that it repels.
     return np.where(abs(e.period) == 1, repels, (e.period != 0) & _keeps_growing(e))
@@ -93,15 +99,12 @@ def _is_held(e: Evidence) -> np.ndarray:
 
 def _is_settled(e: Evidence) -> np.ndarray:
     slowing = (np.diff(e.speeds) <= 0).all(1) & (e.speeds[:, -1] <= e.speeds[:, 0] / 2)
-    return (e.period == 1) | (slowing & e.stopped & ~_grew(e))
+    grew = e.growth_by_quarter.clip(0).sum(1) > _CHAOTIC_GROWTH
+    return (e.period == 1) | (slowing & e.stopped & ~grew)
 
 
 def _returns(e: Evidence) -> np.ndarray:
     return e.path_length > _RETURNING * e.amplitude
-
-
-def _grew(e: Evidence) -> np.ndarray:
-    return e.growth_by_quarter.clip(0).sum(1) > _CHAOTIC_GROWTH
 
 
 def _is_calm(e: Evidence) -> np.ndarray:
@@ -189,7 +192,7 @@ CRITERIA = {
     ),
     "grew": Criterion(
         "undetermined",
-        "perturbations grew, but not in the lasting way that shows chaos: run longer",
+        "perturbations grew, but the window does not show lasting chaos: run longer",
         lambda e: e.growth > _CHAOTIC_GROWTH,
     ),
     "rounding": Criterion(

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
-from scipy import fft, signal
+from scipy import fft
 
 from optax_ada.dynamics import _series
 from optax_ada.sweeps import whole_number
@@ -66,11 +66,12 @@ def spectrum(values: ArrayLike, dim: str = "step", *, window: int | None = None)
 def power(rows: np.ndarray) -> np.ndarray:
     """One-sided spectra along the last axis."""
     count = rows.shape[-1]
-    taper = signal.get_window("hann", count)
-    taper = (taper * np.sqrt(2 / (count * taper @ taper))).astype(rows.dtype)
-    # signal.periodogram gives the same, in several times as many passes.
-    transform = fft.rfft((rows - rows.mean(-1, keepdims=True)) * taper)
-    density = transform.real**2 + transform.imag**2
+    tapered = rows - rows.mean(-1, keepdims=True)
+    # This is `signal.periodogram`, with fewer passes and copies. The taper's mean square is 3/8.
+    taper = np.sin(np.pi * np.arange(count) / count) ** 2 * np.sqrt(2 / (3 / 8)) / count
+    tapered *= taper.astype(rows.dtype)
+    density = abs(fft.rfft(tapered))
+    density *= density
     density[..., [0] if count % 2 else [0, -1]] /= 2
     return density
 
