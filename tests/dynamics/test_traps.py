@@ -75,6 +75,8 @@ def test_chaos_that_starts_near_zero_is_not_diverging():
 
     system = sweeps.iterated_map(lorenz, [1e-5, 0, 0])
     assert "diverging" not in diagnose(system, {"rho": np.linspace(26, 32, 32)})["regime"]
+    report = diagnose(logistic(1e-9), {"r": np.linspace(3.6, 3.99, 64)}, 400, 144)
+    assert "diverging" not in report["regime"]
 
 
 def test_chaos_must_part_runs_by_six_e_folds():

@@ -28,10 +28,9 @@ _REPELLING_GROWTH, _EVEN_SHARE = 0.01, 0.4
 _DIVERGING_PACE, _KEPT_PACE = 1.5, 0.6
 # It has multiplied the position by this, and moves it by this share. Less only leaves a point.
 _OUTGROWN, _OUTGROWN_SHARE = 2.0, 0.25
-# In erratic divergence, a move is this many times the first position and this share of the last.
-# The peak speed is this many times the median, or for a vast move the lowest. Bursts or chaos
-# that started very near 0 can look the same.
-_LEAP, _VAST_LEAP, _LEAP_SHARE, _ERRATIC = 1e3, 1e8, 0.01, 4.0
+# In erratic divergence, a move is this many times the first position and this share of the last,
+# and the speed keeps changing by this factor. Bursts that started very near 0 can look the same.
+_LEAP, _LEAP_SHARE, _ERRATIC = 1e3, 0.15, 4.0
 # A path at least this straight keeps its direction. So can a random walk, in a short window.
 _STRAIGHT = 0.5
 # The same for the mean position, which must also cross this share of the amplitude.
@@ -65,10 +64,12 @@ def _diverges(e: Evidence) -> np.ndarray:
     steady = (paces.min(1) > np.log(_DIVERGING_PACE)) & (paces[:, -1] > _KEPT_PACE * paces[:, 0])
     outgrown = (e.norm > _OUTGROWN * e.first_norm) & (e.amplitude > _OUTGROWN_SHARE * e.norm)
     # Batches multiply the position by random factors, so it can also shrink for a while.
-    leaps = e.speeds[:, -1] > np.maximum(_LEAP * e.first_norm, _LEAP_SHARE * e.norm)
-    speeds = _series.block_means(e.lengths[leaps, -e.tail.shape[2] :], 16)
-    vast = e.speeds[leaps, -1] > _VAST_LEAP * e.first_norm[leaps]
-    leaps[leaps] = speeds.max(1) > _ERRATIC * np.where(vast, speeds.min(1), np.median(speeds, 1))
+    leaps = e.speeds[:, -1] > _LEAP * e.first_norm
+    leaps &= e.lengths[:, -8:].mean(1) > _LEAP_SHARE * e.norm
+    # Over 16 steps or more, the speed of bounded chaos evens out.
+    tail = e.lengths[leaps, -e.tail.shape[2] :]
+    speeds = _series.block_means(tail, np.clip(tail.shape[1] // 16, 2, 16))
+    leaps[leaps] = speeds.max(1) > _ERRATIC * speeds.min(1)
     return (steady & outgrown) | leaps
 
 
