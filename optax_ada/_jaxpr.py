@@ -217,16 +217,16 @@ class Use(NamedTuple):
 
 
 def uses(body: Body, varies: Sequence[bool], times: int = 1) -> Iterator[Use]:
-    """Each needed equation that holds no others, given which of `body`'s inputs vary.
+    """Each needed equation at any depth, given which of `body`'s inputs vary.
 
-    It serves for estimates: a while loop counts once, and a scan's carry varies if it starts so.
+    It serves for estimates. A call or a loop itself runs 0 times, a while loop's body once, and a
+    scan's carry varies if it starts so.
     """
     varying = {var for var, flag in zip(body.invars, varies, strict=True) if flag}
     for equation in _needed(body):
         flags = [not isinstance(atom, core.Literal) and atom in varying for atom in equation.invars]
         name, results = equation.primitive.name, [any(flags)] * len(equation.outvars)
-        if not bodies(equation):
-            yield Use(equation, times, any(flags))
+        yield Use(equation, 0 if name in CALLS | CUSTOM_CALLS | CONTROL_FLOW else times, any(flags))
         for inner in bodies(equation):
             if name in CALLS | CUSTOM_CALLS:
                 results = [any(flags[index] for index in read) for read in inputs_read(inner)]

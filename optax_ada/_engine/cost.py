@@ -14,6 +14,7 @@ from optax_ada._jaxpr import Use
 
 # A matrix product does about this many multiplications in the time of one elementwise operation.
 _PRODUCT_SPEED = 8
+_SORT_COPIES = 4
 
 
 class Effort(NamedTuple):
@@ -67,7 +68,7 @@ class Cost(NamedTuple):
         live = sum(math.prod(spec.shape) for spec in own) + products + largest
         width = max([4, *(spec.dtype.itemsize for spec in state)])
         peak, shared = (
-            width * sum(_size(use.equation) for use in step + observe if use.varies == varies)
+            width * sum(_held(use.equation) for use in step + observe if use.varies == varies)
             for varies in (True, False)
         )
         data = {id(const): const for function in functions for const in function.consts}
@@ -88,6 +89,15 @@ class Cost(NamedTuple):
 
 def _size(equation: _jaxpr.Equation) -> int:
     return sum(math.prod(_jaxpr.shape_of(var)) for var in equation.outvars)
+
+
+def _held(equation: _jaxpr.Equation) -> int:
+    """The results, and for a scatter the arrays with which a GPU sorts what it adds up."""
+    if "scatter" not in equation.primitive.name:
+        return _size(equation)
+    return _size(equation) + _SORT_COPIES * max(
+        math.prod(_jaxpr.shape_of(x)) for x in equation.invars
+    )
 
 
 def _elements(equation: _jaxpr.Equation) -> float:

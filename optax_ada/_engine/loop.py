@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from optax_ada import _jaxpr
@@ -50,14 +51,18 @@ class Blocks(NamedTuple):
     """How steps are grouped.
 
     On a GPU, XLA waits for the host at each turn of a loop whose length it does not know, and at
-    each branch. So steps go in blocks of a fixed `length`, and those past the end are masked.
-    Unless it `observes_always`, a block observes once, and ends before the next recorded step.
+    each branch. So steps go in blocks of a fixed `length`. A last block masks those past the end.
+    Unless it `observes_always`, the loop observes between blocks.
     If the loop `skips_transient`, a second copy of the step takes the transient, unobserved.
     """
 
     length: int = 1
     observes_always: bool = False
     skips_transient: bool = False
+
+
+_Kept = tuple[Lanes, Leaves]
+"""The lanes, and the buffers of their records."""
 
 
 class _Recording(NamedTuple):
@@ -204,35 +209,39 @@ class _Turn:
     def _record(self, start: chex.Numeric, recording: _Recording) -> _Recording:
         blocks, count = self.loop.blocks, self.count
 
+        def records_before(t: chex.Numeric) -> jax.Array:
+            return lax.div(jnp.maximum(t - count.transient, 0) + count.every - 1, count.every)
+
+        first_slot = recording.slot - records_before(start)
+
         def one_step(
-            t: jax.Array,
-            active: jax.Array | None,
-            carry: _Recording,
-            observed: Leaves | None = None,
-        ) -> _Recording:
-            observed = self._observed(t, carry.lanes) if observed is None else observed
-            lanes, seen = self._stepped(self.loop.functions.step, t, active, carry.lanes)
+            t: jax.Array, active: jax.Array | None, carry: _Kept, observed: Leaves | None = None
+        ) -> _Kept:
+            observed = self._observed(t, carry[0]) if observed is None else observed
+            lanes, seen = self._stepped(self.loop.functions.step, t, active, carry[0])
             # An unrecorded step writes too, into the slot that the next recorded one overwrites.
-            buffers = [
+            slot = first_slot + records_before(t)
+            return lanes, [
                 lax.dynamic_update_index_in_dim(
-                    buffer, value, carry.slot, 0, allow_negative_indices=False
+                    buffer, value, slot, 0, allow_negative_indices=False
                 )
-                for buffer, value in zip(carry.buffers, seen + observed, strict=True)
+                for buffer, value in zip(carry[1], seen + observed, strict=True)
             ]
-            recorded = self._is_recorded(t) if active is None else self._is_recorded(t) & active
-            return _Recording(lanes, buffers, carry.slot + recorded.astype(jnp.int32))
 
-        if blocks.length == 1 or blocks.observes_always:
-            return self._repeat(start, count.stop, one_step, recording)
-
-        def one_block(loop: tuple[jax.Array, _Recording]) -> tuple[jax.Array, _Recording]:
+        def to_next_record(loop: tuple[jax.Array, _Kept]) -> tuple[jax.Array, _Kept]:
             t, carry = loop
-            to_next_record = count.every - (t - count.transient) % count.every
-            stop = jnp.minimum(t + jnp.minimum(to_next_record, blocks.length), count.stop)
-            step = functools.partial(one_step, observed=self._observed(t, carry.lanes))
-            return stop, self._block(t, stop, step, carry)
+            stop = jnp.minimum(t + count.every - (t - count.transient) % count.every, count.stop)
+            step = functools.partial(one_step, observed=self._observed(t, carry[0]))
+            return stop, self._repeat(t, stop, step, carry)
 
-        return lax.while_loop(lambda loop: loop[0] < count.stop, one_block, (start, recording))[1]
+        kept = recording.lanes, recording.buffers
+        if blocks.length == 1 or blocks.observes_always:
+            kept = self._repeat(start, count.stop, one_step, kept)
+        else:
+            _, kept = lax.while_loop(
+                lambda loop: loop[0] < count.stop, to_next_record, (start, kept)
+            )
+        return _Recording(*kept, first_slot + records_before(count.stop))
 
     def _repeat(
         self,
@@ -245,20 +254,19 @@ class _Turn:
         if length == 1:
             return lax.fori_loop(start, stop, lambda t, carry: step(t, None, carry), carry)
 
-        def one_block(index: jax.Array, carry: Carry) -> Carry:
-            return self._block(start + index * length, stop, step, carry)
+        def block(masked: bool, index: jax.Array, carry: Carry) -> Carry:
+            def one_step(offset: jax.Array, carry: Carry) -> Carry:
+                t = start + index * length + offset
+                return (
+                    step(jnp.minimum(t, stop), t < stop, carry) if masked else step(t, None, carry)
+                )
 
-        return lax.fori_loop(jnp.int32(0), (stop - start + length - 1) // length, one_block, carry)
+            return lax.fori_loop(np.int32(0), np.int32(length), one_step, carry)
 
-    def _block(
-        self,
-        start: chex.Numeric,
-        stop: chex.Numeric,
-        step: Callable[[jax.Array, jax.Array | None, Carry], Carry],
-        carry: Carry,
-    ) -> Carry:
-        times = start + jnp.arange(self.loop.blocks.length, dtype=jnp.int32)
-        return lax.scan(lambda carry, t: (step(t, t < stop, carry), None), carry, times)[0]
+        # A mask makes XLA copy some weights, so only the last block has one.
+        whole, needed = ((stop - start + spare) // length for spare in (0, length - 1))
+        carry = lax.fori_loop(jnp.int32(0), whole, functools.partial(block, False), carry)
+        return lax.fori_loop(whole, needed, functools.partial(block, True), carry)
 
 
 def _zeros(leading: tuple[int, ...], spec: jax.ShapeDtypeStruct) -> jax.Array:

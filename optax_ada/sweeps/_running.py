@@ -64,14 +64,12 @@ def sweep(
     form = _bridge.plain(system)
     points, request = _bridge.prepared(system, form, grid, ask)
     dims: dict[str, list[str]] = {}
-    attrs = {"names_in_loss": " ".join(sorted(_bridge.names_in_loss(system, request)))}
 
     def named(records: _engine.Records[_engine.Arrays]) -> _engine.Arrays:
         arrays = {**records.seen, **records.observed}
         if not dims:
             # The engine first tries this on one run of zeros, before any real one.
             check_disjoint(records.seen, records.observed)
-            attrs["observed"] = " ".join(records.observed)
             for name, array in arrays.items():
                 dims[name] = ["step", *_results.trailing_dims(name, array.ndim - 2)]
             _results.check_names(
@@ -89,7 +87,7 @@ def sweep(
     runs = _results.dataset(
         outcome, points, request.schedule, system.description, dims, {"step": step}
     )
-    runs.attrs.update(attrs)
+    runs.attrs["names_in_loss"] = " ".join(sorted(_bridge.names_in_loss(system, request)))
     return runs
 
 

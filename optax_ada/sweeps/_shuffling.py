@@ -27,6 +27,10 @@ def batch_indices(size: int, batch_size: int, step: ArrayLike, seed: ArrayLike =
     """
     if not 1 <= batch_size <= size:
         raise ValueError(f"batch_size must be from 1 to the {size} rows of data; got {batch_size}.")
+    if isinstance(step, int) and isinstance(seed, int):
+        # A loader calls this at each step, and JAX would dispatch dozens of tiny operations.
+        (rows,) = host_indices(size, batch_size, range(step, step + 1), seed)
+        return jax.device_put(rows.astype(np.int32))
     step, seed = jnp.asarray(step, jnp.uint32), jnp.asarray(seed).astype(jnp.uint32)
     return _rows(jnp, size, batch_size, step, seed).astype(jnp.int32)
 

@@ -42,15 +42,12 @@ def update(
     # JAX's gradient of a complex weight is the conjugate of the direction of ascent.
     grads = jax.tree.map(jnp.conj, grads)
 
-    # SAM refuses any extra argument but its own, where other transformations ignore them.
-    extra: dict[str, object] = {
-        "value": loss,
-        "grad": grads,
-        "value_fn": loss_at,
-        "obj_fn": loss_at,
-    }
+    # SAM and the line searches refuse an argument that they do not know.
+    extra: dict[str, object] = {"value": loss, "grad": grads, "value_fn": loss_at}
     if _holds(state, lambda node: isinstance(node, optax.contrib.SAMState)):
         extra = {"grad_fn": lambda at, _: jax.tree.map(jnp.conj, jax.grad(loss_at)(at))}
+    elif _holds(state, lambda node: isinstance(node, optax.contrib.HutchinsonState)):
+        extra["obj_fn"] = loss_at
 
     def step(params: optax.Params, state: optax.OptState) -> tuple[optax.Params, optax.OptState]:
         updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)

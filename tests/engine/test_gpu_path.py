@@ -60,7 +60,7 @@ def test_the_steps_run_in_a_loop_of_fixed_length_with_no_branch(every, as_on_a_g
     schedule = _engine.Schedule(1000, 0, every)
     built = program.program_for(traced(COUNTER, {"a": [1]}), plan.Plan(4, 4, 1, False), schedule)
     body = built.trace(jax.local_devices()[0]).jaxpr
-    (block,) = (each for each in _jaxpr.equations(body) if each.primitive.name == "scan")
+    block, _ = (each for each in _jaxpr.equations(body) if each.primitive.name == "scan")
     inside = {each.primitive.name for each in _jaxpr.with_inner(block)}
     assert block.params["length"] >= 25 and "rem" in inside and not inside & {"cond", "while"}
 

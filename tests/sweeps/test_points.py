@@ -286,5 +286,4 @@ def test_a_result_says_which_names_reach_the_loss():
 
     system = sweeps.training(loss, 1.0, optax.sgd, observe={"w": lambda w: w})
     grid = {"learning_rate": [0.1], "penalty": [0, 1], "power": sweeps.static([2])}
-    attrs = quiet_sweep(system, grid, steps=1).attrs
-    assert (attrs["names_in_loss"], attrs["observed"]) == ("penalty power", "w")
+    assert quiet_sweep(system, grid, steps=1).attrs["names_in_loss"] == "penalty power"

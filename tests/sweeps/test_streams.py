@@ -53,7 +53,7 @@ def assert_same(got, expected):
 @settings(max_examples=5)
 def test_the_host_draws_the_rows_of_batch_indices(batch_size, step, seed):
     (rows,) = _shuffling.host_indices(300, batch_size, range(step, step + 1), seed)
-    np.testing.assert_array_equal(rows, sweeps.batch_indices(300, batch_size, step, seed))
+    np.testing.assert_array_equal(rows, sweeps.batch_indices(300, batch_size, np.int32(step), seed))
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,18 @@ def test_an_observer_in_batches_gets_its_names_and_its_data_is_checked(tmp_path)
 def test_a_value_for_each_row_is_no_mean():
     with pytest.raises(TypeError, match=r"a batch's mean.*shape \(5,\)"):
         sweeps.in_batches(lambda w, x: w * x, np.ones(10), 5)(1.0)
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_for_a_torch_data_set():
+    torch = pytest.importorskip("torch")
+    dataset = torch.utils.data.TensorDataset(*map(torch.tensor, (INPUTS, TARGETS)))
+
+    def data(step):
+        rows = sweeps.batch_indices(len(dataset), 8, step).tolist()
+        return torch.utils.data.default_collate([dataset[i] for i in rows])
+
+    grid = {"learning_rate": [0.1]}
+    assert_same(*(quiet_sweep(each, grid, steps=9) for each in (trained_on(data), IN_MEMORY)))
+    with pytest.raises(TypeError, match="DataLoader.*function of the step"):
+        trained_on(torch.utils.data.DataLoader(dataset))
