@@ -22,6 +22,7 @@ CASES = (
         2,
     ),
     (functools.partial(models.convolutional, 28), 8, 20, 1.2),
+    (functools.partial(models.convolutional, 16, 32, 3, features=(16, 32), pool=None), 8, 30, 2),
     (models.recurrent, 3, 100, 1),
     (models.recurrent, 32, 20, 1),
     (models.costly_observe, 3, 200, 1),

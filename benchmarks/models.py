@@ -107,22 +107,22 @@ def classifier(name, module, inputs, classes=10):
 
 class Convolutional(nn.Module):
     features: tuple[int, ...] = (8, 16)
-    pool: Callable = nn.avg_pool
+    pool: Callable | None = nn.avg_pool
 
     @nn.compact
     def __call__(self, x):
         for features in self.features:
-            x = self.pool(nn.relu(nn.Conv(features, (3, 3))(x)), (2, 2), (2, 2))
+            x = nn.relu(nn.Conv(features, (3, 3), strides=1 if self.pool else 2)(x))
+            x = self.pool(x, (2, 2), (2, 2)) if self.pool else x
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
 def convolutional(side, rows=32, channels=1, **options):
     images = np.random.default_rng(0).random((rows, side, side, channels), np.float32)
     module = Convolutional(**options)
-    pooling = module.pool.__name__.removesuffix("_pool")
-    name = (
-        f"CNN {'-'.join(map(str, module.features))}, {pooling} pooling, {side}x{side}, batch {rows}"
-    )
+    pooling = module.pool.__name__.replace("_pool", " pooling") if module.pool else "stride 2"
+    widths = "-".join(map(str, module.features))
+    name = f"CNN {widths}, {pooling}, {side}x{side}x{channels}, batch {rows}"
     return classifier(name, module, images)
 
 

@@ -40,8 +40,8 @@ def labelled_axes(ax: Axes | None, across: str, grid: np.ndarray | None, up: Has
     return ax
 
 
-def legend_beside(ax: Axes, **options: object) -> None:
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False, **options)
+def legend_beside(ax: Axes) -> None:
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
 
 
 def unused_colours(ax: Axes) -> Iterator[str]:

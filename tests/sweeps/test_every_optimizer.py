@@ -39,6 +39,8 @@ NAMED = {
     for module in (optax, contrib)
     for name, make in vars(module).items()
     if inspect.isfunction(make) and takes_only_a_rate(make) and not name.startswith("scale_by")
+    # Optax deprecates it.
+    if name != "optimistic_adam"
 }
 BUILT = {
     "sam": sam(False),
