@@ -95,7 +95,7 @@ def _largest_pairs(
         basis, projected, _ = carry
         rest, parts, length = _outside(operator([leaf[index] for leaf in basis]), basis)
         projected = projected.at[index].set(parts[:rows]).at[:, index].set(parts[:rows])
-        # With nothing left, the basis holds all that its first vector leads to.
+        # If the product lies within the basis, continue from a new random vector.
         following = jax.lax.cond(
             length > 0, lambda: _unit(rest), lambda: fresh(basis, seed + index)
         )
@@ -110,7 +110,7 @@ def _largest_pairs(
         values, rotation = values[::-1], rotation.T[::-1]
         scale = jnp.maximum(abs(values).max(), jnp.finfo(real).tiny)
         errors = abs(length * rotation[:, -1]) / scale
-        # One vector leads to only one of several equal eigenvalues. So the search ends only when
+        # One start vector finds only one of several equal eigenvalues. So the search ends only when
         # a fresh vector has found the next value down, and has changed none above it.
         converged = (errors[:count] <= tolerance).all()
         unchanged = (abs(values[:count] - search.checked) <= 10 * tolerance * scale).all()

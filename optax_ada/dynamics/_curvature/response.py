@@ -46,7 +46,7 @@ _AVERAGES = (
 _ADADELTAS = optax.ScaleByAdaDeltaState, ScaleByAdaDeltaState
 _KNOWN = *_AVERAGES, *_ADADELTAS, ScaleByAmsgradState, optax.TraceState
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
-# A second moment beside which any epsilon vanishes.
+# A second moment so large that adding epsilon to its root changes nothing.
 _LARGE = 2.0**40
 # Gradients and weights times this are too small to change a second moment or to be clipped.
 _SMALL = 1e-12

@@ -63,7 +63,7 @@ def top_eigenvalue(operator: Operator, weights: Vector, iterations: int) -> jax.
     start, _ = hessian.normalized(hessian.scattered_like(weights))
     count = min(whole_number("iterations", iterations, 1), 2 * optax.tree.size(weights))
     _, (alphas, betas) = jax.lax.scan(iterate, (start, start, jnp.zeros((), real)), length=count)
-    # A small problem runs out of directions. The zeros that follow are not eigenvalues.
+    # With few weights, the iteration ends early. The zeros that follow are not eigenvalues.
     alphas = jnp.where(betas == 0, alphas[0], alphas)
     # The solver squares the entries, so it gets them at a size of 1.
     scale, top = hessian.peak([alphas, betas]), (count - 1, count - 1)

@@ -79,32 +79,23 @@ def stability(
         >>> print(f"{found.sharpness:.1f} / {found.threshold:.1f} = {found.ratio:.1f}")
         6.0 / 5.0 = 1.2
     """
-    with jax.default_matmul_precision(matmul_precision()):
-        return _stability(loss_fn, hessian.as_weights(params), tx, opt_state, iterations)
-
-
-def _stability(
-    loss_fn: Loss,
-    params: optax.Params,
-    tx: optax.GradientTransformation,
-    opt_state: optax.OptState,
-    iterations: int,
-) -> Stability:
+    params = hessian.as_weights(params)
     weights = jax.tree.leaves(params)
-    response = measure(loss_fn, params, tx, opt_state)
-    operator = hessian.hessian(loss_fn, params)
-    sharpness = top_eigenvalue(operator, weights, iterations)
-    if response is None:
-        return Stability(sharpness, *jnp.full(3, jnp.nan, sharpness.dtype))
-    through_gradient = hessian.scaled(operator, list(map(jnp.sqrt, response.alternating)))
+    with jax.default_matmul_precision(matmul_precision()):
+        response = measure(loss_fn, params, tx, opt_state)
+        operator = hessian.hessian(loss_fn, params)
+        sharpness = top_eigenvalue(operator, weights, iterations)
+        if response is None:
+            return Stability(sharpness, *jnp.full(3, jnp.nan, sharpness.dtype))
+        through_gradient = hessian.scaled(operator, list(map(jnp.sqrt, response.alternating)))
 
-    def pull_back(swing: Vector) -> Vector:
-        """How far the optimizer moves the weights against a swing that flips at each step."""
-        through_decay = jax.tree.map(jnp.multiply, response.decay, swing)
-        return optax.tree.add(through_gradient(swing), through_decay)
+        def pull_back(swing: Vector) -> Vector:
+            """How far the optimizer moves the weights against a swing that flips at each step."""
+            through_decay = jax.tree.map(jnp.multiply, response.decay, swing)
+            return optax.tree.add(through_gradient(swing), through_decay)
 
-    # A swing from +1 to -1 is a move of 2. A stronger pull makes it grow.
-    ratio = top_eigenvalue(pull_back, weights, iterations) / 2
+        # A swing from +1 to -1 is a move of 2. A stronger pull makes it grow.
+        ratio = top_eigenvalue(pull_back, weights, iterations) / 2
     damping = optax.tree.sum(response.steady) / optax.tree.sum(response.alternating)
     ratio, threshold = jnp.where(
         response.valid, jnp.stack([ratio, 2 * damping / response.rate]), jnp.nan
