@@ -10,6 +10,7 @@ import jax
 from benchmarks import (
     architectures,
     audit,
+    compiled,
     curvature,
     dynamics,
     interfaces,
@@ -27,6 +28,7 @@ SECTIONS = {
     "packed": optimizers.packed_state,
     "half": optimizers.half_size_state,
     "bfloat16": optimizers.half_precision_weights,
+    "compiled": compiled.gpu_bytes,
     "leaves": optimizers.many_leaves,
     "interfaces": interfaces.every_interface,
     "sweeps": sweeps.networks,

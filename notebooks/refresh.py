@@ -1,7 +1,9 @@
-"""Runs the notebooks and stores their outputs, without progress bars and with small pictures."""
+"""Runs the named notebooks, or all, and stores their outputs: no bars, and small pictures."""
 
 import base64
 import io
+import os
+import sys
 from pathlib import Path
 
 import nbformat
@@ -16,7 +18,8 @@ def with_small_palette(encoded):
     return base64.b64encode(smaller.getvalue()).decode()
 
 
-for path in sorted(Path(__file__).parent.glob("*.ipynb")):
+os.environ["TQDM_DISABLE"] = "1"
+for path in sys.argv[1:] or sorted(Path(__file__).parent.glob("*.ipynb")):
     notebook = nbformat.read(path, 4)
     NotebookClient(notebook, record_timing=False).execute()
     for cell in notebook.cells:

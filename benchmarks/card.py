@@ -1,0 +1,33 @@
+"""A short set of checks and benchmarks for a machine with a GPU. It ends within 8 minutes."""
+
+import os
+import subprocess
+import sys
+import time
+
+SECONDS = 460
+CHECKS = (
+    "tests/optimizers/test_formulas.py",
+    "tests/sweeps/test_sweep.py",
+    "tests/sweeps/test_from_step.py",
+    "tests/sweeps/test_streams.py",
+)
+# The most telling come first, in case the time runs out.
+COMMANDS = (
+    ("pytest", "-q", "-n", "4", *CHECKS),
+    ("benchmarks", "step", "packed"),
+    ("benchmarks", "bfloat16"),
+    ("benchmarks", "sweeps", "streams"),
+)
+
+# Several processes, and torch, share the card.
+settings = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+deadline, failed = time.monotonic() + SECONDS, False
+for command in COMMANDS:
+    try:
+        left = deadline - time.monotonic()
+        done = subprocess.run([sys.executable, "-m", *command], env=settings, timeout=left)
+    except subprocess.TimeoutExpired:
+        sys.exit(f"The time ran out in: python -m {' '.join(command)}")
+    failed |= bool(done.returncode)
+sys.exit(failed)
