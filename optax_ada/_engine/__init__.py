@@ -24,7 +24,7 @@ from optax_ada._engine.request import (
 )
 from optax_ada._engine.settings import engine_settings, hardware, matmul_precision
 from optax_ada._engine.states import States
-from optax_ada._engine.store import AnotherSweepError, digest, replacing, stored_request
+from optax_ada._engine.store import AnotherSweepError, digest, replacing
 
 __all__ = [
     "CHECKSUMMED",
@@ -57,7 +57,6 @@ __all__ = [
     "replacing",
     "run",
     "settled",
-    "stored_request",
     "trace",
     "typed_key",
 ]

@@ -6,6 +6,8 @@ import numpy as np
 
 _MOST_EXAMPLES = 50_000
 _SAMPLED_VALUES = 12
+# Lower values are not read as percentages, since a loss in 16 bits also has few digits.
+_LEAST_PERCENT = 20
 
 
 def default_metric(
@@ -61,9 +63,7 @@ def refuse_an_accuracy(held_out: np.ndarray, losses: np.ndarray | None) -> None:
 
 def _are_shares(values: np.ndarray) -> bool:
     """Whether all are k / n, or that in percent, for one number of examples n."""
-    # A loss that was computed in 16 bits also has few digits.
-    is_percent = 1 < values.max() <= 100 and (values.astype(np.float16) != values).any()
-    shares = values / 100 if is_percent else values
+    shares = values / 100 if values.max() > _LEAST_PERCENT else values
     distinct = shares[np.unique(shares.round(5), return_index=True)[1]][-_SAMPLED_VALUES:]
     # A few values would fit some large n by chance.
     counts = np.outer(range(1, min(10 ** (len(distinct) - 1), _MOST_EXAMPLES)), distinct)

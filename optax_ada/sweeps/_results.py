@@ -24,13 +24,15 @@ def environment() -> dict[str, str]:
     return {f"{name}_version": version for name, version in versions.items()} | _engine.hardware()
 
 
-def store(folder: Folder | None, trusted: bool, purpose: str = "") -> _engine.Store | None:
+def store(
+    folder: Folder | None, trusted: bool, purpose: str = "", series: _engine.Series | None = None
+) -> _engine.Store | None:
     if folder is None:
         return None
     # Another version of a model's library may trace the same model differently.
     libraries = [sys.modules[name] for name in ("flax", "equinox") if name in sys.modules]
     versions = {f"{each.__name__}_version": each.__version__ for each in libraries}
-    return _engine.Store(folder, environment() | versions, bool(trusted), purpose)
+    return _engine.Store(folder, environment() | versions, bool(trusted), purpose, series)
 
 
 def trailing_dims(name: str, count: int) -> list[str]:

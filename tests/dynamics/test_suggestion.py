@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import xarray as xr
 
 import optax_ada
 from optax_ada import dynamics, sweeps
@@ -168,3 +169,35 @@ def test_tables_and_strings():
         dynamics.suggest_learning_rate(table.assign_coords(kind=("trial", ["a", "b"] * 15)))
     with pytest.raises(ValueError, match="axis must name the rates"):
         dynamics.suggest_learning_rate(table, axis="kind")
+
+
+def recorded(**finals):
+    """Runs at 8 rates, each 3 times the last. A curve starts at 1 and stays at its final value."""
+    arrays = {}
+    for name, final in finals.items():
+        curves = np.repeat(np.reshape(final, (8, -1, 1)), 20, 2).astype(float)
+        curves[..., 0] = 1
+        arrays[name] = ("learning_rate", "seed", "step"), curves
+    arrays["diverged_at"] = ("learning_rate", "seed"), np.full(curves.shape[:2], -1)
+    return xr.Dataset(arrays, {"learning_rate": 3.0 ** np.arange(8), "step": np.arange(20)})
+
+
+def test_one_bad_seed_makes_a_rate_fail():
+    good = [0.9, 0.6, 0.3, 0.1, 0.2, 0.2, 0.2, 0.9]
+    unlucky = [0.9, 0.6, 0.3, 0.1, 0.7, 0.7, 0.7, 0.9]
+    found = dynamics.suggest_learning_rate(recorded(loss=np.c_[good, unlucky, good]))
+    assert (found.rate, found.unstable_from) == (27, 81)
+    assert repr(found) == str(found) and str(found).startswith("Suggested learning rate: 27. ")
+
+
+def test_a_rate_that_overfits_does_not_fail():
+    loss = [0.9, 0.6, 0.3, 0.1, 0.01, 0.001, 0.001, 2]
+    held_out = [0.9, 0.6, 0.4, 0.5, 0.9, 1.5, 2, 3]
+    found = dynamics.suggest_learning_rate(recorded(loss=loss, held_out=held_out))
+    assert (found.rate, found.unstable_from) == (9, 3**7)
+
+
+def test_a_fitted_model_that_hardly_moves_does_not_fail():
+    values = 1 + 0.002 * np.array([-0.1, -0.3, -1, -0.2, 0.5, 1, 1, 1])
+    found = dynamics.suggest_learning_rate(recorded(loss=values, held_out=values + 1e-6 * np.pi))
+    assert found.unstable_from is None and "no higher rate fails" in found.reason

@@ -3,6 +3,7 @@
 Never rewrite the files in tests/stored: every release must keep opening them.
 """
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -14,9 +15,11 @@ import optax
 import pytest
 import xarray as xr
 
+import optax_ada
 from optax_ada import sweeps
 from optax_ada._engine.program import Placed
 from optax_ada._engine.store.identity import Identity
+from tests.sweeps import old_folders
 from tests.sweeps.support import logistic, quiet_sweep, regression, stopped_after
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -180,3 +183,23 @@ def test_one_differing_run_of_format_1_is_not_outvoted(tmp_path):
     np.savez(tmp_path / "task-0.npz", **arrays)
     refused(tmp_path, lambda: chain(tmp_path), "a replay of its runs differs.*trust_resume_dir")
     assert chain(tmp_path, trust_resume_dir=True)["x"][1, 2] == arrays["rows-1"][1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*may differ in rounding")
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_an_old_folder_of_bfloat16_weights_names_the_real_cause(tmp_path, version):
+    shutil.unpack_archive(STORED / "resume-16-bit.zip", tmp_path)
+    optimizer = functools.partial(optax_ada.amsgrad, last=True)
+    runs = functools.partial(old_folders.sweep_in, jnp.bfloat16, tmp_path / version, optimizer)
+    refused(tmp_path / version, runs, "rounded updates of bfloat16 weights.*trust_resume_dir=True")
+    expected = xr.load_dataset(tmp_path / f"{version}.nc")
+    xr.testing.assert_allclose(runs(trust_resume_dir=True), expected, rtol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*may differ in rounding")
+@pytest.mark.parametrize(("name", "dtype"), [("bfloat16", jnp.bfloat16), ("packed", "packed")])
+def test_an_old_folder_of_small_optimizer_state_continues(tmp_path, name, dtype):
+    shutil.unpack_archive(STORED / "resume-16-bit.zip", tmp_path)
+    optimizer = functools.partial(optax_ada.amsgrad, state_dtype=dtype)
+    runs = old_folders.sweep_in(jnp.float32, tmp_path / f"{name}-state", optimizer)
+    xr.testing.assert_allclose(runs, xr.load_dataset(tmp_path / f"{name}-state.nc"), rtol=0.01)

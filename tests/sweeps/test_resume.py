@@ -1,6 +1,8 @@
 """Stopping and continuing."""
 
+import errno
 import json
+import os
 import shutil
 import signal
 import tempfile
@@ -210,3 +212,22 @@ def test_a_damaged_log_is_named_and_a_torn_one_is_not_damage(tmp_path):
     flip_a_byte(log)
     with pytest.raises(ValueError, match=r"task-0.log is damaged.*Delete task-0.npz"):
         runs(tmp_path)
+
+
+def test_results_that_no_run_uses_are_damage(tmp_path):
+    system = logistic()
+    quiet_sweep(system, {"r": [3.0]}, steps=9, resume_dir=tmp_path)
+    with np.load(tmp_path / "task-0.npz") as saved:
+        arrays = dict(saved)
+    np.savez(tmp_path / "task-0.npz", **arrays | {"last": np.tile(arrays["last"], 2)})
+    with pytest.raises(ValueError, match=r"task-0.npz is damaged.*more results"):
+        quiet_sweep(system, {"r": [3.0]}, steps=9, resume_dir=tmp_path)
+
+
+def test_a_file_system_without_locks_gets_a_remedy(tmp_path, monkeypatch):
+    def flock(*args):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    with pytest.raises(RuntimeError, match="Put resume_dir on a local disk"):
+        quiet_sweep(logistic(), {"r": [3.0]}, steps=9, resume_dir=tmp_path)

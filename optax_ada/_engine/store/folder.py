@@ -18,6 +18,9 @@ from optax_ada._engine.store.manifest import Manifest
 from optax_ada._engine.task import PlannedGroup, Task
 
 _PROBES = "probes.npz"
+_EARLIER_ROUNDING = ["0", "1"], ["0", "2"]
+# Bit masks that 0.2 and later versions write differently, for the same rounding of 16-bit moments.
+_OWN_NUMBERS = {"196607", "65535"}
 _SYSTEM = "system (its code, initial state or data)"
 
 
@@ -149,7 +152,7 @@ class Folder:
             journal.load()
         if replay.agrees(list(self._journals)):
             return None
-        return (
+        return self._changed_rounding("0.1") or (
             "optax-ada 0.1 wrote it, and a replay of its runs differs, as chaotic ones also would"
         )
 
@@ -164,9 +167,24 @@ class Folder:
             raise self._another_sweep(_SYSTEM)
         if stored.data != self._identity.data:
             return "the data differ"
-        if numbers := sorted(set(stored.numbers) ^ set(self._identity.numbers)):
-            return f"the constants in the code differ ({', '.join(numbers[:5])})"
-        return "single steps from the same states differ" if differing.any() else None
+        if numbers := sorted((set(stored.numbers) ^ set(self._identity.numbers)) - _OWN_NUMBERS):
+            doubt = f"the constants in the code differ ({', '.join(numbers[:5])})"
+        elif differing.any():
+            doubt = "single steps from the same states differ"
+        else:
+            return None
+        return self._changed_rounding(stored.environment.get("optax_ada_version", "")) or doubt
+
+    def _changed_rounding(self, version: str) -> str | None:
+        """Why a system with 16-bit weights differs from itself under an earlier version."""
+        for traced in self._identity.traces if version.split(".")[:2] in _EARLIER_ROUNDING else ():
+            for spec, moves in zip(traced.state, traced.moving, strict=True):
+                if moves and spec.dtype.itemsize == 2:
+                    return (
+                        f"optax-ada {version} wrote it, and rounded updates of {spec.dtype} "
+                        "weights in another way, so its runs cannot be compared with new ones"
+                    )
+        return None
 
     def _another_sweep(self, *differences: str) -> AnotherSweepError:
         error = AnotherSweepError(

@@ -66,10 +66,6 @@ def read(folder: Path) -> Manifest:
     raise ValueError(f"{folder} was written by a later optax-ada: upgrade to open it.")
 
 
-def stored_request(folder: Path) -> dict[str, object]:
-    return read(folder).request
-
-
 def _count(value: int) -> int:
     if not isinstance(value, int) or value < 1:
         raise ValueError(f"{value!r} is not a count")

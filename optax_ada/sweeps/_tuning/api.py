@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from optax_ada import _engine
 from optax_ada.sweeps._counts import whole_number
 from optax_ada.sweeps._progress import progress_bar
 from optax_ada.sweeps._results import Folder
@@ -25,6 +26,7 @@ from optax_ada.sweeps._tuning.trials import COLUMNS
 
 _MANY_COMPILES = 20
 _MOST_EXAMPLES = 256
+_MOST_OLD_TRIALS = 2048
 
 
 def tune(
@@ -106,12 +108,20 @@ def tune(
 
     folder = SearchFolder(resume_dir, trust_resume_dir, steps)
     examples = [point for _, point in firsts] + _examples(cube, trials, seed)
-    runner = Runner(system, cube, examples, metric, maximize, seeds, folder.is_old)
+    runner = Runner(system, cube, examples, metric, maximize, steps, seeds, folder.is_old)
     may_be_accuracy = runner.metric == "held_out" and maximize is None
     options = Options(steps, trials, keep, every, firsts, bool(stop_early), seed, may_be_accuracy)
-    search = Search(cube, runner, folder, options, deadline, callback)
+    # A folder from 0.2 does not say how many trials it was given, so each count is tried.
+    counts = [trials, *range(1, min(trials, _MOST_OLD_TRIALS) if folder.lacks_a_plan else 0)]
     with progress_bar(trials, "trials", progress, resume_dir) as bar:
-        found = search.run(bar)
+        for count in counts:
+            try:
+                asked = options._replace(trials_so_far=count)
+                found = Search(cube, runner, folder, asked, deadline, callback).run(bar)
+                break
+            except _engine.AnotherSweepError as error:
+                if count == counts[-1] or error.differences[0] != "grid values":
+                    raise folder.refusal(error.differences[0]) from None
     found._print(repr(found).splitlines() if progress else found.advice())
     return found
 

@@ -3,10 +3,9 @@
 A search resumes by taking all its decisions again, from the results that those folders hold.
 """
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from optax_ada import _engine
@@ -17,7 +16,7 @@ _FORMAT_VERSION = 1
 _FILE = "search.json"
 # What each difference in a rung's folder means to the caller of `tune`. Only a folder from 0.2,
 # which has no file of its own, gets as far as that with other arguments.
-_ARGUMENTS = {"steps": "steps", "axes": "space or seeds", "observables": "metric or system"}
+_ARGUMENTS = {"axes": "space or seeds", "observables": "metric or system"}
 _ARGUMENTS |= {"grid values": "seed, space, seeds, maximize or fewer trials"}
 _AS_IN_OLD_FOLDERS = {"keep": "last", "every": None, "first": [], "stop_early": True}
 
@@ -29,11 +28,13 @@ class Plan:
     Attributes:
         part: The most trials whose states are held at once. A larger round goes in parts.
         pilots: So many trials of the first round run to the end before the others start.
+        old_rounds: So many rounds were planned by 0.2, which let points repeat.
     """
 
     rounds: list[Round]
     part: int
     pilots: int = 0
+    old_rounds: int = 0
 
 
 class SearchFolder:
@@ -42,6 +43,7 @@ class SearchFolder:
     def __init__(self, path: _results.Folder | None, trusted: bool, steps: int):
         self._path, self._trusted = None if path is None else Path(path).expanduser(), trusted
         self.is_old = bool(self._path and any(self._path.glob("round-0-heat-*")))
+        self.lacks_a_plan = bool(self._path and self.is_old and not (self._path / _FILE).exists())
         self._series = _engine.Series(0 if self.is_old else steps, set())
         self._asked: Mapping[str, object] = {}
 
@@ -55,35 +57,25 @@ class SearchFolder:
         if plan and (planned := sum(each.trials for each in plan.rounds)) > trials:
             differing.append(f"trials (it has {planned}, and can only get more)")
         if differing:
-            raise self._another_search(", ".join(differing))
+            raise self.refusal(*differing)
         return plan
 
     def part_name(self, number: int, part: int) -> str:
         return f"round-{number}-{'heat' if self.is_old else 'part'}-{part}"
 
-    def grids_begun(self, number: int) -> set[object]:
-        """The digest of the points of each part of this round that the folder holds."""
-        begun = self._path.glob(f"round-{number}-*-rung-0/sweep.json") if self._path else ()
-        return {_engine.stored_request(file.parent)["grid values"] for file in begun}
-
-    @contextlib.contextmanager
-    def store(self, name: str, plan: Plan) -> Iterator[_engine.Store | None]:
-        store = _results.store(self._path and self._path / name, self._trusted, "tune")
+    def store(self, name: str, plan: Plan) -> _engine.Store | None:
         # The plan is written only once the stored rungs have proved to be this search's.
         if self._path and not (self._path / name).exists():
             self._path.mkdir(parents=True, exist_ok=True)
             content = {"format_version": _FORMAT_VERSION, "asked": self._asked, **vars(plan)}
             with _engine.replacing(self._path / _FILE) as stream:
                 stream.write(json.dumps(content).encode())
-        try:
-            yield store and store._replace(series=self._series)
-        except _engine.AnotherSweepError as error:
-            first = error.differences[0]
-            raise self._another_search(_ARGUMENTS.get(first, first)) from None
+        return _results.store(self._path and self._path / name, self._trusted, "tune", self._series)
 
-    def _another_search(self, differences: str) -> ValueError:
+    def refusal(self, *differences: str) -> ValueError:
+        named = ", ".join(_ARGUMENTS.get(each, each) for each in differences)
         return ValueError(
-            f"{self._path} holds another search, which differs in: {differences}. "
+            f"{self._path} holds another search, which differs in: {named}. "
             "Use another resume_dir, or delete this one."
         )
 
@@ -93,7 +85,8 @@ def _read(file: Path) -> tuple[dict[str, object], Plan]:
         stored = json.loads(file.read_bytes())
         if stored["format_version"] <= _FORMAT_VERSION:
             rounds = [Round(*each) for each in stored["rounds"]]
-            return dict(stored["asked"]), Plan(rounds, int(stored["part"]), int(stored["pilots"]))
+            counts = (int(stored[name]) for name in ("part", "pilots", "old_rounds"))
+            return dict(stored["asked"]), Plan(rounds, *counts)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{file} is damaged ({error!r}). Restore it, or use another resume_dir."

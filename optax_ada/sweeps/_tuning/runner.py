@@ -53,12 +53,15 @@ class Runner(Generic[State]):
         examples: Sequence[Values],
         metric: str | None,
         maximize: bool | None,
+        steps: int,
         seeds: int,
         is_old: bool,
     ):
         self.seeds, self._static, self._is_old = seeds, space.static_names, is_old
         training = system.training
         has_full_loss = bool(training and training.full_loss)
+        # Rows can fill any step's batch, but a function of the step may end with the run.
+        self._loader_ends_at = math.inf if has_full_loss else steps
         # The loss of one minibatch would mostly rank the trials' luck.
         is_noisy = training and has_full_loss and any(map(training.draws_batches, examples))
         loss = _FULL_LOSS if is_noisy else "loss"
@@ -96,9 +99,6 @@ class Runner(Generic[State]):
         lanes = max(trials * self.seeds // len(self._traces), 1)
         return _engine.chunk_for(self._traces, lanes, steps, self.seeds)
 
-    def grid(self, points: Sequence[Values]) -> Grid:
-        return Grid(self._table(points))
-
     def run(
         self,
         points: Sequence[Values],
@@ -114,8 +114,9 @@ class Runner(Generic[State]):
         first = range(steps, begin, -every)[-1] if start else 0
         # A step's record comes before its update, so one more step is taken, and thrown away.
         schedule = _engine.Schedule(steps + 1, first, every, start=begin)
+        grid, is_spare = Grid(self._table(points)), steps == self._loader_ends_at
         request = _engine.Request(
-            self.grid(points), schedule, start=start, keep_at=steps, chunk=chunk
+            grid, schedule, start=start, keep_at=steps, chunk=chunk, spare_step=is_spare
         )
         outcome = _engine.run(self._form, request, _engine.Recorder(self._wanted), store, report)
         ends = np.where(outcome.diverged_at == _engine.NEVER, np.inf, outcome.diverged_at)
@@ -163,12 +164,17 @@ class Runner(Generic[State]):
         return {"_trial": rows, "seed": range(self.seeds)} if self.seeds > 1 else {"_trial": rows}
 
 
-def _observing_full_loss(system: System[State], alone: bool) -> System[State]:
-    assert system.training and system.training.full_loss
-    full_loss, others = system.training.full_loss, None if alone else system.observe
+def _observing_full_loss(system: System[State], is_old: bool) -> System[State]:
+    training, others = system.training, system.observe
 
     def observe(state: State, /, **point: object) -> Observables:
-        return {_FULL_LOSS: full_loss(state, **point), **(others(state, **point) if others else {})}
+        assert training and training.full_loss
+        if is_old:
+            # 0.2 took all the rows at once, and its folders know the program that does so.
+            rows = training.data.batch({"batch_size": None}, 0, ())
+            return {_FULL_LOSS: training.loss(state, rows, point)}
+        seen = others(state, **point) if others else {}
+        return {_FULL_LOSS: training.full_loss(state, **point), **seen}
 
     return dataclasses.replace(system, observe=observe)
 

@@ -1,6 +1,5 @@
 """The search itself: its rounds, their rungs, and the best trial so far."""
 
-import copy
 import math
 import time
 from collections.abc import Callable, Hashable
@@ -26,11 +25,14 @@ from optax_ada.sweeps._tuning.trials import Ranking, Score, Trial, curves, table
 _KEPT_BYTES = 2**30
 _LEAST_IN_A_PART = 2
 _EVALUATIONS = {"last": 9, "best": 27}
-_MOST_IN_A_TIMED_ROUND = 1024
+_MOST_IN_A_TIMED_ROUND, _MOST_PILOTS = 1024, 8
 
 
 class Options(NamedTuple):
-    """The arguments of `tune`. `first` has a place and a point for each."""
+    """The arguments of `tune`. `first` has a place and a point for each.
+
+    `trials_so_far` is what 0.2 was given, for a folder that it wrote.
+    """
 
     steps: int
     trials: int
@@ -40,6 +42,7 @@ class Options(NamedTuple):
     stop_early: bool
     seed: int
     may_be_accuracy: bool
+    trials_so_far: int = 0
 
 
 class _Best(NamedTuple, Generic[State]):
@@ -108,26 +111,27 @@ class Search(Generic[State]):
         )
         earlier = len(plan.rounds)
         plan.rounds = ladder.rounds(trials, plan.rounds)
-        # A folder from 0.2 does not say how many trials it was given. Its rounds will show that.
-        counts = range(trials, 0, -1) if self._folder.is_old and not stored else ()
-        self._possible = [ladder.rounds(trials, ladder.rounds(count)) for count in counts]
-        if not (stored or counts) and space.size(space.sides) <= options.trials and trials:
+        if self._folder.lacks_a_plan:
+            old = ladder.rounds(options.trials_so_far)
+            plan.rounds, plan.old_rounds = ladder.rounds(trials, old), len(old)
+        elif not stored and space.size(space.sides) <= options.trials and trials:
             # All points fit into one round. It stops few of them, as a later round does.
             plan.rounds = [Round(trials, False)]
-        typical = self._rungs((plan.rounds or [Round(len(options.first), True)])[-1])
-        self._chunk = runner.chunk(typical[-1].trials, options.steps)
-        if self._deadline < math.inf and earlier < len(plan.rounds):
+        last = (plan.rounds or [Round(len(options.first), True)])[-1]
+        # Under a timeout few trials may fit, and in a wide chunk each of them would finish late.
+        is_timed = self._deadline < math.inf
+        finalists = min(self._rungs(last)[-1].trials, _MOST_PILOTS if is_timed else options.trials)
+        self._chunk = runner.chunk(finalists, options.steps)
+        if is_timed and earlier < len(plan.rounds):
             self._split_round(earlier, _MOST_IN_A_TIMED_ROUND)
-            if not (stored or counts or options.first):
+            if not (stored or self._folder.is_old or options.first):
                 wild = ladder.wild_cards(self._rungs(plan.rounds[0]))
-                plan.pilots = max(min(wild, 2 * self._chunk // runner.seeds), 1)
+                plan.pilots = max(min(wild, _MOST_PILOTS, 2 * self._chunk // runner.seeds), 1)
 
     def _play_round(self, number: int) -> None:
         plan = self._plan
         self._fit_into_the_time_left(number)
-        if self._possible:
-            self._find_old_plan(number)
-        trials = self._proposed(number, plan.rounds[number], self._random)
+        trials = self._proposed(number, plan.rounds[number])
         if not number and (pilots := trials[: plan.pilots]):
             # They would run to the end anyway. Done first, they give a result early, and the speed.
             self._climb("pilots", pilots, self._rungs_for_all(len(pilots)), 0)
@@ -139,15 +143,15 @@ class Search(Generic[State]):
             worth = plan.rounds[number].trials / len(parts)
             self._climb(self._folder.part_name(number, index), part, rungs, worth)
 
-    def _proposed(self, number: int, planned: Round, random: np.random.RandomState) -> list[Trial]:
-        space, steps, is_old = self._space, self._options.steps, self._folder.is_old
+    def _proposed(self, number: int, planned: Round) -> list[Trial]:
+        space, steps, is_old = self._space, self._options.steps, number < self._plan.old_rounds
         scored = [trial for trial in self._trials.values() if self._ranking.can_win(trial, steps)]
         if planned.explores or not scored:
-            places = proposals.spread_out(space, planned.trials, random)
+            places = proposals.spread_out(space, planned.trials, self._random)
         else:
             scored.sort(key=lambda trial: self._ranking.score(trial).cost)
             ranked = np.array([trial.place for trial in scored])
-            places = proposals.around(space, ranked, planned.trials, random)
+            places = proposals.around(space, ranked, planned.trials, self._random)
         # 0.2 ran a stopped point again if it came up again, and dropped other repeats.
         tried = {k for k, t in self._trials.items() if not is_old or t.diverged or t.steps == steps}
         new, replaces_repeats = [], space.size(space.sides) < math.inf and not is_old
@@ -160,20 +164,6 @@ class Search(Generic[State]):
                 tried.add(key_of(point))
                 new.append(Trial(place, point, number))
         return new
-
-    def _find_old_plan(self, number: int) -> None:
-        """Keeps the plans whose next round gives the points that the folder holds."""
-        begun = self._folder.grids_begun(number)
-        fitting = set()
-        for planned in {rounds[number] for rounds in self._possible if number < len(rounds)}:
-            parts = self._parts(self._proposed(number, planned, copy.copy(self._random)))
-            grids = (self._runner.grid([trial.point for trial in part]) for part in parts)
-            if begun <= {grid.describe()["grid values"] for grid in grids}:
-                fitting.add(planned)
-        self._possible = [each for each in self._possible if fitting & {*each[number : number + 1]}]
-        self._plan.rounds = self._possible[0] if self._possible else self._plan.rounds
-        if not self._folder.grids_begun(number + 1):
-            self._possible = []
 
     def _fit_into_the_time_left(self, number: int, least: int = 1) -> None:
         """Shrinks a round until it would take at most half of that time."""
@@ -253,9 +243,9 @@ class Search(Generic[State]):
                 raise _OutOfTimeError
 
         began, points = time.monotonic(), [trial.point for trial in trials]
-        with self._folder.store(name, self._plan) as store:
-            ran = self._runner.run(points, start, steps, self._every, self._chunk, store, report)
-        if self._options.may_be_accuracy and not any(t.steps for t in self._trials.values()):
+        store = self._folder.store(name, self._plan)
+        ran = self._runner.run(points, start, steps, self._every, self._chunk, store, report)
+        if self._options.may_be_accuracy and not start and not trials[0].round:
             refuse_an_accuracy(ran.records["held_out"], ran.records.get("loss"))
         # The first report is the share that the folder held.
         if is_new := not store or reports[0] < 1:
@@ -296,10 +286,8 @@ class Search(Generic[State]):
         best = self._best
         if best and not (best.states and best.states.step == best.score.step):
             step, number = best.score.step, self._started().index(best.trial)
-            with self._folder.store(f"trial-{number}-step-{step}", self._plan) as store:
-                ran = self._runner.run(
-                    [best.trial.point], best.states, step, step, self._chunk, store
-                )
+            store = self._folder.store(f"trial-{number}-step-{step}", self._plan)
+            ran = self._runner.run([best.trial.point], best.states, step, step, self._chunk, store)
             self._best = best._replace(states=ran.states)
 
     def _states_of(
