@@ -1,9 +1,10 @@
-"""`sweeps.tune` beside Optuna's TPE with Hyperband, on two threads over a jitted loop."""
+"""`sweeps.tune` beside Optuna's TPE and median pruning, on two threads over a jitted loop."""
 
 import contextlib
 import functools
-import statistics
+import threading
 import time
+from statistics import median
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,10 @@ from benchmarks import models
 from benchmarks.timing import duration, row, speedup, table
 from optax_ada import sweeps
 
-STEPS, REPORTS, BATCH, SEEDS = 810, 27, 32, 9
-OPTUNA_TRIALS = 200
-OUR_TRIALS = 128, 192, 256, 384, 512
+STEPS, STRETCH, BATCH = 810, 30, 32
+TRIALS = 8, 32, 256
+# The search was developed on lower seeds.
+FIRST_SEED = 1000
 # Each is searched on a log scale. The moments' decays are one minus the last two.
 RANGES = {"learning_rate": (1e-5, 1), "decay": (1e-6, 1e-1), "r1": (1e-2, 1), "r2": (1e-4, 1e-1)}
 
@@ -61,12 +63,11 @@ def convolutional():
     return lambda params, x: module.apply(params, x.reshape(-1, 8, 8, 1)), params
 
 
-# The search was tuned on the first and the third only. The last number is the target.
+# The last number is how many seeds are run. It is odd, so that a median is one of the runs.
 PROBLEMS = {
-    "digits, 64-32-10": (digits, functools.partial(dense, (64, 32, 10)), 3),
-    "clusters, 30-24-24-6": (clusters, functools.partial(dense, (30, 24, 24, 6), jnp.tanh), 3),
-    "digits, 64-128-10": (digits, functools.partial(dense, (64, 128, 10)), 2),
-    "digits, CNN": (digits, convolutional, 2),
+    "digits, 64-32-10": (digits, functools.partial(dense, (64, 32, 10)), 7),
+    "clusters, 30-24-24-6": (clusters, functools.partial(dense, (30, 24, 24, 6), jnp.tanh), 7),
+    "digits, CNN": (digits, convolutional, 5),
 }
 
 
@@ -102,81 +103,115 @@ class Problem:
             updates, moments = tx.update(grads, state[1], state[0])
             return (optax.apply_updates(state[0], updates), moments), None
 
-        state = jax.lax.scan(step, state, start + jnp.arange(STEPS // REPORTS))[0]
+        state = jax.lax.scan(step, state, start + jnp.arange(STRETCH))[0]
         return state, self.held_out(state[0])
 
-    def with_optuna(self, seed):
+    def with_optuna(self, seed, updates, threads=2):
+        """Searches until it has taken so many `updates`."""
+        history, lock = History(), threading.Lock()
+
         def objective(trial):
             point = np.float32(
                 [trial.suggest_float(name, *ends, log=True) for name, ends in RANGES.items()]
             )
             state = self.first
-            for report in range(REPORTS):
-                state, score = self.stretch(state, report * (STEPS // REPORTS), point)
-                trial.report(float(score), report + 1)
-                if not np.isfinite(score) or trial.should_prune():
+            for done in range(0, STEPS, STRETCH):
+                state, score = self.stretch(state, done, point)
+                score = float(score)
+                with lock:
+                    finished = done + STRETCH == STEPS
+                    history.note(history.updates + STRETCH, score if finished else np.inf)
+                if history.updates >= updates:
+                    trial.study.stop()
+                trial.report(score, done + STRETCH)
+                if not np.isfinite(score) or (not finished and trial.should_prune()):
                     raise optuna.TrialPruned
-            return float(score)
+            return score
 
-        study = optuna.create_study(
-            study_name=str(seed),
-            sampler=optuna.samplers.TPESampler(seed=seed),
-            pruner=optuna.pruners.HyperbandPruner(1, REPORTS),
+        optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)).optimize(
+            objective, n_jobs=threads
         )
-        study.optimize(objective, OPTUNA_TRIALS, n_jobs=2)
-        return study.best_value
+        return history
 
-    def with_tune(self, trials, seed):
+    def with_tune(self, seed, trials):
+        history = History()
+
+        def note(so_far):
+            history.note(so_far["steps"].sum(), so_far["score"][so_far["steps"] == STEPS].min())
+
         space = {name: stats.loguniform(*ends) for name, ends in RANGES.items()}
+        options = {"steps": STEPS, "trials": trials, "seed": seed, "progress": False}
         with contextlib.redirect_stdout(None):
-            return sweeps.tune(
-                self.system, space, steps=STEPS, trials=trials, seed=seed, progress=False
-            ).score
+            sweeps.tune(self.system, space, callback=note, **options)
+        return history
 
 
-def timed(search, seed):
-    start = time.perf_counter()
-    return search(seed), time.perf_counter() - start
+class History:
+    """The best loss of a finished trial so far, by the time and by the updates of all trials."""
+
+    def __init__(self):
+        self.began, self.updates, self.best = time.perf_counter(), 0, np.inf
+        self.rows = []
+
+    def note(self, updates, loss):
+        self.updates, self.best = updates, np.fmin(self.best, loss)
+        self.rows.append((time.perf_counter() - self.began, updates, self.best))
+
+    def after(self, seconds=np.inf, updates=np.inf):
+        reached = (loss for at, taken, loss in self.rows if at <= seconds and taken <= updates)
+        return min(reached, default=np.inf)
+
+    def seconds_until(self, goal):
+        return next((at for at, _, loss in self.rows if loss <= goal), np.inf)
 
 
-def medians(search):
-    return map(statistics.median, zip(*(timed(search, seed) for seed in range(SEEDS)), strict=True))
+def from_cold(data, network):
+    """A new problem, so that the next search traces and compiles."""
+    problem = Problem(data, network)
+    jax.clear_caches()
+    return problem
 
 
 def against_optuna():
-    """Finds the fewest trials with which `tune` reaches Optuna's median loss, and times those."""
+    """Both search with their defaults. All figures are medians over the seeds."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    columns = (
-        "Optuna: loss",
-        "time",
-        "`tune`: trials",
-        "loss",
-        "time",
-        "Sooner",
-        "First call",
-        "Sooner",
-    )
-    table(f"Tuning four hyper-parameters over {STEPS} steps", "Problem", *columns)
-    for name, (data, network, target) in PROBLEMS.items():
-        problem = Problem(data, network)
-        first = {"optuna": timed(problem.with_optuna, SEEDS)[1]}
-        goal, theirs = medians(problem.with_optuna)
-        for trials in OUR_TRIALS:
-            problem.with_tune(trials, SEEDS)
-            score, ours = medians(functools.partial(problem.with_tune, trials))
-            if score <= goal:
-                break
-        jax.clear_caches()
-        first["ours"] = timed(functools.partial(Problem(data, network).with_tune, trials), SEEDS)[1]
-        sooner = speedup({"ours": ours, "optuna": theirs}, "ours", "optuna", target)
+    results = {}
+    for name, (data, network, seeds) in PROBLEMS.items():
+        ours, theirs = {trials: [] for trials in TRIALS}, []
+        for seed in range(FIRST_SEED, FIRST_SEED + seeds):
+            problem = from_cold(data, network)
+            for trials in sorted(TRIALS, reverse=True):
+                ours[trials].append(problem.with_tune(seed, trials))
+            updates = ours[max(TRIALS)][-1].updates
+            theirs.append(from_cold(data, network).with_optuna(seed, updates))
+        results[name] = ours, theirs
+
+    columns = "`tune`: loss", "after", "Optuna by then", "Optuna: loss", "after", "Sooner"
+    table("Held-out loss against time from the first call, compiling included", "Problem", *columns)
+    for name, (ours, theirs) in results.items():
+        rivals = {"ours": ours[max(TRIALS)], "optuna": theirs}
+        best = {key: median(each.best for each in own) for key, own in rivals.items()}
+        ends = {key: median(each.rows[-1][0] for each in own) for key, own in rivals.items()}
+        # The goal is the worse of the two final losses, so that both reach it.
+        goal = max(best.values())
+        times = {key: median(h.seconds_until(goal) for h in own) for key, own in rivals.items()}
         row(
             name,
-            f"{goal:.4f}",
-            duration(theirs),
-            trials,
-            f"{score:.4f}",
-            duration(ours),
-            sooner if score <= goal else "not reached",
-            duration(first["ours"]),
-            speedup(first, "ours", "optuna"),
+            f"{best['ours']:.4f}",
+            duration(ends["ours"]),
+            f"{median(each.after(seconds=ends['ours']) for each in theirs):.4f}",
+            f"{best['optuna']:.4f}",
+            duration(ends["optuna"]),
+            speedup(times, "ours", "optuna", 2),
         )
+
+    columns = (f"{who}, {trials} trials" for trials in TRIALS for who in ("`tune`", "Optuna"))
+    table(
+        "Held-out loss where Optuna gets as many training steps as `tune` took", "Problem", *columns
+    )
+    for name, (ours, theirs) in results.items():
+        cells = []
+        for own in ours.values():
+            matched = (h.after(updates=mine.updates) for mine, h in zip(own, theirs, strict=True))
+            cells += median(each.best for each in own), median(matched)
+        row(name, *(f"{loss:.4f}" for loss in cells))

@@ -64,6 +64,7 @@ class Journal:
         if not self._head.exists():
             return
         task, file = self._task, self._head
+        size = task.group.plan.chunk, task.group.traced.lane_bytes
         try:
             head = files.read_arrays(file)
             if head["stamp"] != self._stamp:
@@ -85,7 +86,7 @@ class Journal:
                     task.lanes = head["lanes"]
             if task.clock == task.length:
                 task.release()
-            elif np.shape(task.lanes) != (task.group.plan.chunk, task.group.traced.lane_bytes):
+            elif task.lanes is None or task.lanes.shape != size:
                 raise ValueError("its state has another size than this system's")
         except files.DAMAGE as error:
             raise ValueError(

@@ -18,7 +18,7 @@ _FILE = "search.json"
 # which has no file of its own, gets as far as that with other arguments.
 _ARGUMENTS = {"axes": "space or seeds", "observables": "metric or system"}
 _ARGUMENTS |= {"grid values": "seed, space, seeds, maximize or fewer trials"}
-_AS_IN_OLD_FOLDERS = {"keep": "last", "every": None, "first": [], "stop_early": True}
+_OLD_OPTIONS: dict[str, object] = {"keep": "last", "every": None, "first": [], "stop_early": True}
 
 
 @dataclasses.dataclass
@@ -50,7 +50,7 @@ class SearchFolder:
     def opened(self, asked: Mapping[str, object], trials: int) -> Plan | None:
         """The stored plan, if there is one. A search that was `asked` for otherwise is refused."""
         self._asked, plan = asked, None
-        stored = _AS_IN_OLD_FOLDERS if self.is_old else {}
+        stored = _OLD_OPTIONS if self.is_old else {}
         if self._path and (self._path / _FILE).exists():
             stored, plan = _read(self._path / _FILE)
         differing = [name for name, value in stored.items() if asked[name] != value]

@@ -305,9 +305,9 @@ class Search(Generic[State]):
 
     def _result(self, timed_out: bool) -> Tuning[State]:
         self._reach_the_best_step()
-        if not (self._best and self._best.states):
+        if not (self._best and (states := self._best.states)):
             raise self._why_none_won(timed_out)
-        (trial, score, states), trials = self._best, self._started()
+        (trial, score, _), trials = self._best, self._started()
         return Tuning(
             best=dict(trial.point),
             step=score.step,

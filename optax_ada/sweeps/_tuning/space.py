@@ -180,8 +180,9 @@ def _is_distribution(value: object) -> bool:
 def _holds_a_distribution(value: object) -> bool:
     if isinstance(value, Static):
         return _holds_a_distribution(value.values)
-    is_container = isinstance(value, list | tuple)
-    return any(map(_holds_a_distribution, value)) if is_container else _is_distribution(value)
+    if isinstance(value, list | tuple):
+        return any(map(_holds_a_distribution, value))
+    return _is_distribution(value)
 
 
 def _distribution(name: str, given: Any, is_static: bool) -> Side:
