@@ -43,7 +43,8 @@ def run(
             traces = trace(system, request)
             arrays = results.allocate(request, recorder, groups, traces)
             plans = [_plan(request, recorder, *pair) for pair in zip(groups, traces, strict=True)]
-            identity = store.Identity(request, recorder, traces, arrays)
+            known = resume.series.known if resume and resume.series else {}
+            identity = store.Identity(request, recorder, traces, arrays, known)
             folder = stack.enter_context(store.opened(resume, identity)) if resume else None
         stored = folder.plans(plans) if folder else None
         if shared:

@@ -116,10 +116,12 @@ class Series(NamedTuple):
     Attributes:
         steps: The length of the whole runs, or 0 if each folder is probed over its own steps.
         probed: The traces that the folders opened so far have vouched for.
+        known: What `Identity` has computed of those traces, so that it does so only once.
     """
 
     steps: int
     probed: set[Hashable]
+    known: dict[int, tuple[str, object]]
 
 
 class Store(NamedTuple):

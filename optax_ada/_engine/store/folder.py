@@ -47,7 +47,7 @@ class Folder:
         self._path, self._store, self._identity, self._lock = path, store, identity, lock
         self._request = identity.request | ({"purpose": store.purpose} if store.purpose else {})
         self._journals: dict[Task, Journal] = {}
-        self._series = store.series or Series(0, set())
+        self._series = store.series or Series(0, set(), {})
         self._needs_probes = not self._series.probed.issuperset(identity.traces)
         if self._is_new():
             lock.exclude_other_processes()

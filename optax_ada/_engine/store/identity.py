@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import chex
 import jax
@@ -23,12 +24,16 @@ _COMMON_NUMBERS = {0, 0.5, 1, 2, np.inf}
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What a sweep is. Each part is computed only if someone asks for it."""
+    """What a sweep is. Each part is computed only if someone asks for it.
+
+    `known` holds the text of each function and the digest of each constant, by their `id`.
+    """
 
     asked: Request
     recorder: Recorder
     traces: Sequence[Traced]
     results: Results
+    known: dict[int, tuple[str, object]]
 
     @functools.cached_property
     def request(self) -> dict[str, object]:
@@ -56,7 +61,9 @@ class Identity:
     @functools.cached_property
     def program(self) -> str:
         """A digest of the code and of all its data. Other versions give another."""
-        texts = (np.frombuffer(_text(each).encode(), np.uint8) for each in self._functions)
+        texts = (
+            np.frombuffer(self._once(_text, each).encode(), np.uint8) for each in self._functions
+        )
         return digest([*texts, np.array(self._data_in_order, str)])
 
     @property
@@ -88,11 +95,17 @@ class Identity:
     def _data_in_order(self) -> list[str]:
         # Those of inner functions too: some versions of JAX leave big ones out of the text.
         consts = [const for each in self._functions for const in _jaxpr.all_consts(each.body)]
-        known: dict[int, str] = {}
-        for const in consts:
-            if id(const) not in known:
-                known[id(const)] = digest([const if isinstance(const, np.ndarray) else raw(const)])
-        return [known[id(const)] for const in consts]
+        return [self._once(_digest_of_constant, const) for const in consts]
+
+    def _once(self, describe: Callable[[Any], str], part: object) -> str:
+        if id(part) not in self.known:
+            # The part is held too, so that no other object can take its id.
+            self.known[id(part)] = describe(part), part
+        return self.known[id(part)][0]
+
+
+def _digest_of_constant(const: chex.Array) -> str:
+    return digest([const if isinstance(const, np.ndarray) else raw(const)])
 
 
 def digest(arrays: Iterable[chex.Array]) -> str:

@@ -44,7 +44,7 @@ class SearchFolder:
         self._path, self._trusted = None if path is None else Path(path).expanduser(), trusted
         self.is_old = bool(self._path and any(self._path.glob("round-0-heat-*")))
         self.lacks_a_plan = bool(self._path and self.is_old and not (self._path / _FILE).exists())
-        self._series = _engine.Series(0 if self.is_old else steps, set())
+        self._series = _engine.Series(0 if self.is_old else steps, set(), {})
         self._asked: Mapping[str, object] = {}
 
     def opened(self, asked: Mapping[str, object], trials: int) -> Plan | None:
