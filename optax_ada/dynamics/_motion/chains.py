@@ -33,7 +33,7 @@ def diagnose_chain(
         tolerance: How close two samples must be to count as equal. Where that shows no period,
             twice as much is allowed.
         window: The neighbouring runs on which each is judged; at least 16 are used. Growth is
-            measured over these and as many before them.
+            measured over twice as many.
 
     Returns:
         For each run: the sample, under the observable's name; its `period`, in runs; the
@@ -88,7 +88,8 @@ def diagnose_chain(
     ends = np.minimum(np.maximum(np.arange(count) + half // 2, half), count - 1)
     around = np.maximum(ends[:, None] + np.arange(-2 * half, 1), 0)
     nearby = samples[..., around].reshape(-1, 2 * half + 1).astype(float)
-    growth = report["lyapunov"].values[..., around[:, 1:]].reshape(-1, 2 * half)
+    centred = np.clip(np.arange(count)[:, None] + np.arange(-half, half), 0, count - 1)
+    growth = report["lyapunov"].values[..., centred].reshape(-1, 2 * half)
     # The tangent's renewal adds a little growth, by which a neutral point would seem to repel.
     least_growth = (growth - CHAINED.renewal) * steps
     with np.errstate(invalid="ignore"):
