@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 from scipy import stats
 
+import optax_ada
 from optax_ada import _engine, sweeps
 from optax_ada._engine import tracing
 from optax_ada._engine.store import probes
@@ -105,7 +106,9 @@ def test_a_notebook_shows_the_summary_once(capsys):
 
 def test_trials_hold_labels_and_best_holds_values():
     system = sweeps.training(jnp.square, 1.0, lambda rule: rule(0.1))
-    found = tuned(system, {"rule": [optax.sgd, optax.adam]}, steps=200)
+    found = tuned(system, {"rule": [optax.amsgrad, optax.sgd, optax_ada.amsgrad]}, steps=200)
+    assert sorted(found.trials["rule"]) == ["optax.amsgrad", "optax_ada.amsgrad", "sgd"]
+    assert "rule=sgd" in repr(found) and found.trials["rule"][found.trial] == "sgd"
     assert found.best == {"rule": optax.sgd}
     assert found.trials.groupby("rule")["score"].min().idxmin() == "sgd"
 

@@ -19,8 +19,9 @@ from optax_ada._engine.task import PlannedGroup, Task
 
 _PROBES = "probes.npz"
 _EARLIER_ROUNDING = ["0", "1"], ["0", "2"]
-# Bit masks that 0.2 and later versions write differently, for the same rounding of 16-bit moments.
-_OWN_NUMBERS = {"196607", "65535"}
+# Constants that come and go with the versions, and not with the user's code: two bit masks of our
+# 16-bit moments, and the limit of int32 in JAX's indexing.
+_LIBRARY_NUMBERS = {"196607", "65535", "2.14748e+09"}
 _SYSTEM = "system (its code, initial state or data)"
 
 
@@ -167,7 +168,8 @@ class Folder:
             raise self._another_sweep(_SYSTEM)
         if stored.data != self._identity.data:
             return "the data differ"
-        if numbers := sorted((set(stored.numbers) ^ set(self._identity.numbers)) - _OWN_NUMBERS):
+        changed = set(stored.numbers) ^ set(self._identity.numbers)
+        if numbers := sorted(changed - _LIBRARY_NUMBERS):
             doubt = f"the constants in the code differ ({', '.join(numbers[:5])})"
         elif differing.any():
             doubt = "single steps from the same states differ"

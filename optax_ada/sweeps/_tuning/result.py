@@ -22,6 +22,7 @@ class Tuning(Generic[State]):
 
     Attributes:
         best: The best point, in Python values.
+        trial: Its number in `trials` and `curves`.
         step: The updates that `state` and `score` have had: `steps`, unless `keep="best"`.
         score: Its `metric` there, averaged over the seeds.
         first_score: The same before any update.
@@ -45,6 +46,7 @@ class Tuning(Generic[State]):
     """
 
     best: dict[str, Hashable]
+    trial: int
     step: int
     score: float
     first_score: float
@@ -62,7 +64,8 @@ class Tuning(Generic[State]):
 
     def __repr__(self) -> str:
         trials = self.trials
-        point = ", ".join(f"{name}={shown(self.best[name], 4)}" for name in self.searched)
+        labels = {name: trials[name].tolist()[self.trial] for name in self.searched}
+        point = ", ".join(f"{name}={shown(label, 4)}" for name, label in labels.items())
         finished = int(((trials["steps"] == self.steps) & ~trials["diverged"]).sum())
         diverged = int(trials["diverged"].sum())
         lines = [
@@ -95,7 +98,7 @@ class Tuning(Generic[State]):
                 f"{best.trial.item()} after {best.step.item():,} steps. "
                 'keep="best" returns such a state.'
             )
-        elif not np.isnan(self.first_score) and not _beats(
+        if not np.isnan(self.first_score) and not _beats(
             sign * self.score, sign * self.first_score
         ):
             lines.append(

@@ -310,6 +310,7 @@ class Search(Generic[State]):
         (trial, score, _), trials = self._best, self._started()
         return Tuning(
             best=dict(trial.point),
+            trial=trials.index(trial),
             step=score.step,
             score=score.value,
             first_score=float(trial.curves[self._ranking.metric][0]),

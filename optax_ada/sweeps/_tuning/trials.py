@@ -75,9 +75,12 @@ def table(trials: Sequence[Trial], space: Space, ranking: Ranking) -> pd.DataFra
     columns = {}
     for name in space.names:
         side, values = space.sides.get(name), [trial.point[name] for trial in trials]
-        # A label may depend on the other choices, and must not change as more are tried.
-        others = side.choices if side and side.is_static else []
-        columns[name] = column(name, Static([*others, *values])).labels[len(others) :]
+        if side and not side.is_static:
+            columns[name] = np.array(values)
+        else:
+            # A label may depend on the other choices, and must not change as more are tried.
+            others = side.choices if side else []
+            columns[name] = column(name, Static([*others, *values])).labels[len(others) :]
     rows = [(t.steps, ranking.score(t).value, t.diverged, t.round) for t in trials]
     results = dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
     return pd.DataFrame({**columns, **results}).rename_axis("trial")
