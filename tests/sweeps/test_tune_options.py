@@ -228,7 +228,7 @@ def test_a_folder_is_probed_once_for_the_whole_search(tmp_path, monkeypatch):
         tuned(sweeps.System(lambda **_: 1.0, BOWL.step), **options)
 
 
-@pytest.mark.parametrize("more", [0, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("more", [0, 20])
 @pytest.mark.parametrize(
     ("name", "tune", "trials"),
     [

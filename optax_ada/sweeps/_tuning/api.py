@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from optax_ada import _engine
+from optax_ada.sweeps import _bridge
 from optax_ada.sweeps._counts import whole_number
 from optax_ada.sweeps._progress import progress_bar
 from optax_ada.sweeps._results import Folder
@@ -92,6 +93,7 @@ def tune(
         (0.5, True)
     """
     deadline = _deadline(timeout)
+    _bridge.plain(system)  # Refuses what is no system.
     steps, trials = whole_number("steps", steps, 1), whole_number("trials", trials, 1)
     seeds, seed = whole_number("seeds", seeds, 1), whole_number("seed", seed, 0, 2**32 - 1)
     every = None if every is None else min(whole_number("every", every, 1), steps)
@@ -137,8 +139,7 @@ def _deadline(timeout: float | None) -> float:
 
 
 def _warn_of_many_compiles(system: System, space: Space, trials: int) -> None:
-    training = getattr(system, "training", None)
-    static = space.static_names.union(training.static_names if training else ())
+    static = space.static_names.union(system.training.static_names if system.training else ())
     names = [name for name in space.sides if name in static]
     if (compiles := min(space.size(names), trials)) >= _MANY_COMPILES:
         warnings.warn(

@@ -63,6 +63,10 @@ class SearchFolder:
     def part_name(self, number: int, part: int) -> str:
         return f"round-{number}-{'heat' if self.is_old else 'part'}-{part}"
 
+    def holds(self, number: int) -> bool:
+        """Whether this round was begun."""
+        return bool(self._path and any(self._path.glob(f"round-{number}-*")))
+
     def store(self, name: str, plan: Plan) -> _engine.Store | None:
         # The plan is written only once the stored rungs have proved to be this search's.
         if self._path and not (self._path / name).exists():

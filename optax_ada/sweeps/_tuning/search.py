@@ -76,7 +76,7 @@ class Search(Generic[State]):
         self._best: _Best[State] | None = None
         self._bar: Progress | None = None
         self._share_done = 0.0
-        self._seconds_per_update: float | None = None
+        self._seconds_per_update = 0.0
         self._open_plan()
 
     def run(self, bar: Progress | None) -> Tuning[State]:
@@ -118,10 +118,10 @@ class Search(Generic[State]):
             # All points fit into one round. It stops few of them, as a later round does.
             plan.rounds = [Round(trials, False)]
         last = (plan.rounds or [Round(len(options.first), True)])[-1]
-        # Under a timeout few trials may fit, and in a wide chunk each of them would finish late.
+        # A chunk that is wider than the trials at hand wastes time. Under a timeout few may fit.
         is_timed = self._deadline < math.inf
-        finalists = min(self._rungs(last)[-1].trials, _MOST_PILOTS if is_timed else options.trials)
-        self._chunk = runner.chunk(finalists, options.steps)
+        most = min(space.size(space.sides), _MOST_PILOTS if is_timed else math.inf)
+        self._chunk = runner.chunk(int(min(self._rungs(last)[-1].trials, most)), options.steps)
         if is_timed and earlier < len(plan.rounds):
             self._split_round(earlier, _MOST_IN_A_TIMED_ROUND)
             if not (stored or self._folder.is_old or options.first):
@@ -167,8 +167,7 @@ class Search(Generic[State]):
 
     def _fit_into_the_time_left(self, number: int, least: int = 1) -> None:
         """Shrinks a round until it would take at most half of that time."""
-        # The speed is known only after new work, so no round that a folder holds is changed.
-        if self._deadline == math.inf or self._seconds_per_update is None:
+        if self._deadline == math.inf or not self._seconds_per_update or self._folder.holds(number):
             return
         updates = (self._deadline - time.monotonic()) / 2 / self._seconds_per_update
         trials, explores = self._plan.rounds[number]
