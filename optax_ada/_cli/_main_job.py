@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import optax_ada
-from optax_ada import dynamics, plot, study, sweeps
+from optax_ada import dynamics, plot, study
 
 
 class Optimizer(NamedTuple):
@@ -55,14 +55,15 @@ def _digit_network(
 ) -> None:
     title = f"{optimizer.title} on the digit network"
     system, grid = study.training(optimizer.make), {"learning_rate": rates}
-    runs = sweeps.sweep(system, grid, steps=steps, transient=steps // 2)
-    report = dynamics.diagnose(system, grid, steps=steps, transient=steps // 2)
-    _print_table(title, report, max(1, len(rates) // 100))
+    runs = dynamics.diagnose(
+        system, grid, steps=steps, transient=steps // 2, record=["error", "output_weight"]
+    )
+    _print_table(title, runs, max(1, len(rates) // 100))
     suggestion = _suggest(runs)
     top.sharex(bottom)
     plot.loss(runs, "error", suggestion=suggestion, ax=top).set(title=title, xlabel="")
     top.tick_params(labelbottom=False)
-    plot.bifurcation(runs, "output_weight", report=report, ax=bottom)
+    plot.bifurcation(runs, "output_weight", report=runs, ax=bottom)
 
 
 def _print_table(title: str, report: xr.Dataset, min_runs: int) -> None:

@@ -62,13 +62,20 @@ def cascade(optimizer: str, count: int = 1000, *, progress: bool = True) -> xr.D
     """
     _, low, high = _recipe(optimizer)
     grid = {"learning_rate": np.linspace(low, high, whole_number("count", count, 2))}
-    system = neuron(optimizer)
+    plain = neuron(optimizer)
+
+    # `diagnose` records only what the step observes.
+    def step(
+        state: sweeps.TrainingState, t: jax.Array, /, **point: object
+    ) -> tuple[sweeps.TrainingState, dict[str, jax.Array]]:
+        new, seen = plain.step(state, t, **point)
+        return new, {**seen, "weight": state.params}
+
+    system = dataclasses.replace(plain, step=step, observe=None)
     with jax.enable_x64():
-        runs = sweeps.sweep(system, grid, steps=_STEPS, transient=_TRANSIENT, progress=progress)
-        report = dynamics.diagnose(
-            system, grid, steps=_STEPS, transient=_TRANSIENT, progress=progress
+        return dynamics.diagnose(
+            system, grid, steps=_STEPS, transient=_TRANSIENT, record=["weight"], progress=progress
         )
-    return report.assign(weight=runs["weight"])
 
 
 def _recipe(name: str) -> tuple[Callable[..., optax.GradientTransformation], float, float]:

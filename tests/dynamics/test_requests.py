@@ -121,3 +121,13 @@ def test_a_name_that_diagnose_needs_is_refused(name):
 @pytest.mark.parametrize("name", ["_mine", "verdict", "growth", "fit"])
 def test_any_other_name_is_kept(name):
     assert diagnose(observing(name), {"_seed_at": [1]})[name].item() == 2
+
+
+def test_diagnose_records_what_a_sweep_would():
+    system, grid = sweeps.iterated_map(lambda x, r: r * x * (1 - x), 0.3), {"r": [2.9, 3.01]}
+    runs = sweeps.sweep(system, grid, steps=90, transient=40, progress=False)
+    found = diagnose(system, grid, 90, 40, record=["x"])["x"]
+    np.testing.assert_allclose(found, runs["x"], rtol=1e-5)
+    np.testing.assert_array_equal(found["step"], runs["step"])
+    with pytest.raises(ValueError, match="Cannot record 'y'"):
+        diagnose(system, grid, record=["y"])

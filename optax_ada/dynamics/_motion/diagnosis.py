@@ -1,6 +1,8 @@
 """What is each run doing?"""
 
+import functools
 import zlib
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +26,7 @@ def diagnose(
     *,
     steps: int,
     transient: int,
+    record: Sequence[str] = (),
     warm_start: bool = False,
     resume_dir: Folder | None = None,
     trust_resume_dir: bool = False,
@@ -32,7 +35,11 @@ def diagnose(
     """Names each run's regime from the motion of its state and its Lyapunov exponent.
 
     A run that is still closing in on a cycle, as near a bifurcation, is `oscillating` or
-    `undetermined`: a longer transient finds its period. Arguments are those of `sweeps.sweep`.
+    `undetermined`: a longer transient finds its period.
+
+    Args:
+        record: Scalar observables of the step to return at every step of the window, as a sweep
+            would. The other arguments are those of `sweeps.sweep`.
 
     Returns:
         For each run:
@@ -42,7 +49,7 @@ def diagnose(
         - `period`: 1 at a fixed point, 0 where there is none.
         - `lyapunov`, `lyapunov_error` and `diverged_at`, as from `lyapunov`.
         - Of the motion: its `amplitude`, its `straightness` (0 to 1) and how `broadband` it is.
-        - Each scalar observable of the step, averaged over the last quarter of the window.
+        - Each other scalar observable of the step, averaged over the last quarter of the window.
         - `fit`, if there is an `error` or else a `loss`: the share of its first value that is gone.
           A dead network is settled too, and only this tells it from a trained one.
 
@@ -56,27 +63,34 @@ def diagnose(
     """
     window = Window.checked(steps, transient, warm_start)
     last_quarter = window.steps - (window.steps - window.transient) // 4
+    record = [record] if isinstance(record, str) else sorted(record)
+    version = zlib.crc32(" ".join([*rules.CRITERIA, *record]).encode())
     report = measure(
         system,
         grid,
         MotionProbe(),
         MotionSettings(*window.seeding, last_quarter),
-        _summarize,
-        purpose=f"diagnose {zlib.crc32(' '.join(rules.CRITERIA).encode()):08x}",
+        functools.partial(_summarize, record),
+        purpose=f"diagnose {version:08x}",
         steps=window.steps,
         transient=window.transient,
         lead_in=window.lead_in,
         warm_start=warm_start,
+        dims=dict.fromkeys(record, ("step",)),
         added=("reason",),
         resume_dir=resume_dir,
         trust_resume_dir=trust_resume_dir,
         progress=progress,
     )
+    if record:
+        report = report.assign_coords(
+            step=np.arange(window.transient, window.steps, dtype=np.int32)
+        )
     dims, places = report["regime"].dims, report["regime"].values
     return report.assign(regime=(dims, rules.REGIMES[places]), reason=(dims, rules.REASONS[places]))
 
 
-def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
+def _summarize(recorded: Sequence[str], runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
     """Each run's results, with its place among the criteria as its `regime`."""
     record = runs.evidence
     growth, moves, norms = map(np.asarray, (record.growth, record.move, record.norm))
@@ -108,7 +122,9 @@ def _summarize(runs: Measured[MotionRecord]) -> dict[str, np.ndarray]:
         raise ValueError(
             f"diagnose reports {taken[0]!r} itself, so the step's observable needs another name."
         )
-    return results | levels
+    if unknown := sorted(set(recorded) - levels.keys()):
+        raise ValueError(f"Cannot record {unknown[0]!r}: the step's scalars are {list(levels)}.")
+    return results | levels | {name: runs.observables[name] for name in recorded}
 
 
 def _last_quarter(values: np.ndarray) -> np.ndarray:
