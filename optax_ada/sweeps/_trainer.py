@@ -72,14 +72,14 @@ class Trainer(abc.ABC, Generic[State]):
         """The names that training itself reads."""
         return [*["seed"] * self.is_seeded(point), *self.static_names]
 
-    def as_system(self, description: str, noisy: bool = False) -> System[State]:
+    def as_system(self, description: str) -> System[State]:
         return System(
             self.init,
             self._step,
             observe=self._observe if self.observers else None,
             position=self.position,
             check=self._check,
-            noisy=noisy or self.draws_batches({}),
+            noisy=self.draws_batches({}),
             description=description,
             training=self,
         )

@@ -89,7 +89,7 @@ def training(
     )
     batches = "" if batch_size is None else f" in batches of {batch_size}"
     description = f"training of {name_of(loss_fn)} by {name_of(optimizer)}{batches}"
-    return trainer.as_system(description, noisy="key" in trainer.loss_names)
+    return trainer.as_system(description)
 
 
 class _LossAndOptimizer(Trainer[TrainingState]):

@@ -104,16 +104,16 @@ def test_the_six_major_edges():
     def row(rate):
         return table[table["start"] <= rate / 1e3].iloc[-1]
 
-    inside = [row(rate) for rate in (1.5, 1.9, 2.2, 2.38, 2.415, 2.5)]
+    inside = [row(rate) for rate in (1.5, 1.9, 2.085, 2.38, 2.415, 2.5)]
     assert [(block["regime"], block["period"]) for block in inside] == [
         ("periodic", 2),
         ("chaotic", 0),
-        ("chaotic", 0),
+        ("periodic", 2),
         ("settled", 1),
         ("periodic", 2),
         ("chaotic", 0),
     ]
-    sides = ["stop", "stop", "start", "start", "start", "start"]
+    sides = ["stop", "stop", "stop", "start", "start", "start"]
     edges = [block[side] * 1e3 for block, side in zip(inside, sides, strict=True)]
     np.testing.assert_allclose(edges, [1.820, 1.918, 2.094, 2.340, 2.410, 2.418], rtol=0.003)
 

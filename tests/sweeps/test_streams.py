@@ -202,5 +202,5 @@ def test_the_manuals_recipe_for_a_torch_data_set():
 
     grid = {"learning_rate": [0.1]}
     assert_same(*(quiet_sweep(each, grid, steps=9) for each in (trained_on(data), IN_MEMORY)))
-    with pytest.raises(TypeError, match="DataLoader.*function of the step"):
+    with pytest.raises(TypeError, match=r"DataLoader.*function of the step"):
         trained_on(torch.utils.data.DataLoader(dataset))

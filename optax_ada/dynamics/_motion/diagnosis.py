@@ -64,7 +64,7 @@ def diagnose(
     window = Window.checked(steps, transient, warm_start)
     last_quarter = window.steps - (window.steps - window.transient) // 4
     record = [record] if isinstance(record, str) else sorted(record)
-    version = zlib.crc32(" ".join([*rules.CRITERIA, *record]).encode())
+    version = zlib.crc32(" ".join(rules.CRITERIA).encode())
     report = measure(
         system,
         grid,

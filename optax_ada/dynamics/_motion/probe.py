@@ -102,7 +102,10 @@ class MotionProbe:
             first = _moved_to(run, state, carried.first_position)
             # This step is no part of the run, so it must not print or check anything.
             replay = _jaxpr.rewritten(lambda: _fit(run.step(first, t)[1]), _drop_callbacks)
-            first_fit = jax.lax.cond(late, replay, lambda: carried.first_fit)
+            # A GPU would wait for the host at a branch, so there every step is replayed.
+            first_fit = jax.lax.platform_dependent(
+                cpu=lambda: jax.lax.cond(late, replay, lambda: carried.first_fit), default=replay
+            )
         record = MotionRecord(
             grown.growth,
             sketch(flattened(move, carried.first_norm.dtype)),
