@@ -21,14 +21,15 @@ ROOMS = {
     "__init__": {"_optimizers"},
     "__main__": {"_cli"},
     "_cli": {"__init__", "_optimizers", "dynamics", "plot", "study", "sweeps"},
-    "_engine": {"_jaxpr"},
-    "_jaxpr": set(),
+    "_constants": set(),
+    "_engine": {"_constants", "_jaxpr"},
+    "_jaxpr": {"_constants"},
     "_optimizers": set(),
     "_version": set(),
     "dynamics": {"_jaxpr", "_optimizers", "sweeps"},
     "plot": {"dynamics", "sweeps"},
     "study": {"_optimizers", "dynamics", "sweeps"},
-    "sweeps": {"_engine", "_version"},
+    "sweeps": {"_constants", "_engine", "_jaxpr", "_version"},
 }
 
 
@@ -47,7 +48,9 @@ def imported_by(source, package):
 
 
 def is_exported(room, name, *deeper):
-    """Whether the name is no module of the room, or one that its `__init__` offers."""
+    """Whether the name is no module of the room, or one that its `__init__` or `_shared` offers."""
+    if name == "_shared":
+        return True
     module = importlib.import_module(f"optax_ada.{room}")
     is_offered = name in getattr(module, "__all__", ())
     return not deeper and (is_offered or not inspect.ismodule(getattr(module, name)))
@@ -116,3 +119,13 @@ def test_every_public_name_has_an_example_and_a_row_with_its_parameters(module):
                 if each
             ]
             assert names == list(inspect.signature(value).parameters), name
+
+
+def test_sweeps_shows_only_its_public_names():
+    assert {name for name in vars(sweeps) if not name.startswith("_")} == set(sweeps.__all__)
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert not {name for name in names if names.count(name) > 1 and not name.startswith("_")}

@@ -18,7 +18,8 @@ from scipy.spatial.distance import cdist
 from optax_ada.dynamics._exponents.largest import lyapunov
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened
-from optax_ada.sweeps import Grid, GridLike, Measured, Run, System, measure
+from optax_ada.sweeps import System
+from optax_ada.sweeps._shared import Grid, GridLike, Measured, Run, measure
 
 State = TypeVar("State")
 _Seen = dict[str, jax.Array]

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import xarray as xr
 
-from optax_ada.sweeps import default_metric, higher_is_better, refuse_an_accuracy
+from optax_ada.sweeps._shared import default_metric, higher_is_better, refuse_an_accuracy
 
 # Rates within this factor of each other are averaged, so that one lucky run does not decide.
 _SMOOTHING = 1.5

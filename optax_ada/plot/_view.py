@@ -13,7 +13,8 @@ from matplotlib.axis import Axis
 
 from optax_ada.plot._scales import label_for
 from optax_ada.plot._selection import pick
-from optax_ada.sweeps import System, sweep, whole_number
+from optax_ada.sweeps import System, sweep
+from optax_ada.sweeps._shared import whole_number
 
 
 class Sampled(NamedTuple):

@@ -7,7 +7,7 @@ import xarray as xr
 from optax_ada import sweeps
 from optax_ada.study._quadratic_map import error_map_step
 from optax_ada.study._systems import reconstructed
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps._shared import whole_number
 
 _RATE_SPACING = 1e-7
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps._shared import whole_number
 
 # The paper prints only the 0. A language model drew the other nine in the same style.
 _FONT = """

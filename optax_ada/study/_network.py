@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ada.study._glyphs import PIXELS, digits
-from optax_ada.sweeps import as_jax, whole_number
+from optax_ada.sweeps._shared import as_jax, whole_number
 
 
 class Network:

@@ -12,7 +12,7 @@ import xarray as xr
 
 from optax_ada import dynamics, sweeps
 from optax_ada._optimizers import adadelta, amsgrad, hyperparameters
-from optax_ada.sweeps import name_of, whole_number
+from optax_ada.sweeps._shared import name_of, whole_number
 
 # Each optimizer, and the rates that span its cascade. AMSGrad has the `b1` of the paper's listing.
 _RECIPES = {

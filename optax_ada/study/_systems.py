@@ -13,7 +13,7 @@ from optax_ada import sweeps
 from optax_ada._optimizers import hyperparameters, scale_by_amsgrad
 from optax_ada.study._glyphs import PIXELS
 from optax_ada.study._network import Network, observables
-from optax_ada.sweeps import name_of
+from optax_ada.sweeps._shared import name_of
 
 _Scalar = float | jax.Array
 _Arrays = list[jax.Array]

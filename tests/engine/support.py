@@ -2,20 +2,21 @@
 
 import jax
 
-from optax_ada import _engine, sweeps
+from optax_ada import _engine
 from optax_ada._engine import plan, program, tracing
 from optax_ada.sweeps import _bridge
+from optax_ada.sweeps._grid import Grid
 
 NAMED = _engine.Recorder(lambda records: {**records.seen, **records.observed})
 
 
 def run(system, grid, schedule, **request):
-    asked = _engine.Request(sweeps.Grid(grid), schedule, **request)
+    asked = _engine.Request(Grid(grid), schedule, **request)
     return _engine.run(_bridge.plain(system), asked, NAMED)
 
 
 def traced(system, grid):
-    asked = _engine.Request(sweeps.Grid(grid), _engine.Schedule(1))
+    asked = _engine.Request(Grid(grid), _engine.Schedule(1))
     return _engine.trace(_bridge.plain(system), asked)[0]
 
 

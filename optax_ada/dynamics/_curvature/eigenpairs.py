@@ -9,7 +9,7 @@ import optax
 
 from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
-from optax_ada.sweeps import matmul_precision, whole_number
+from optax_ada.sweeps._shared import matmul_precision, whole_number
 
 # The basis has this many vectors more than twice `count`.
 _SPARE = 10

@@ -8,7 +8,7 @@ from jax.scipy.linalg import eigh_tridiagonal
 from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
 from optax_ada.dynamics._vectors import inner_product
-from optax_ada.sweeps import matmul_precision, whole_number
+from optax_ada.sweeps._shared import matmul_precision, whole_number
 
 # The previous direction, the current one, and the length that the current one had.
 _Lanczos = tuple[Vector, Vector, jax.Array]

@@ -12,7 +12,8 @@ from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Vector
 from optax_ada.dynamics._curvature.response import measure
 from optax_ada.dynamics._curvature.sharpness import top_eigenvalue
-from optax_ada.sweeps import System, TrainingState, matmul_precision, whole_number
+from optax_ada.sweeps import System, TrainingState
+from optax_ada.sweeps._shared import matmul_precision, whole_number
 
 _NO_EDGE = "; no stability threshold or ratio, since they hold only for the full batch"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_ada.dynamics._exponents.tangents import tangent_step
 from optax_ada.dynamics._vectors import floats_of, inner_product, random_like
-from optax_ada.sweeps import Run, checked_span
+from optax_ada.sweeps._shared import Run, checked_span
 
 State = TypeVar("State")
 Observables = dict[str, jax.Array]

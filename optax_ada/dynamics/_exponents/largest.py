@@ -7,7 +7,8 @@ import xarray as xr
 
 from optax_ada.dynamics import _series
 from optax_ada.dynamics._exponents.growth import Growth, GrowthProbe, Window
-from optax_ada.sweeps import Folder, GridLike, Measured, System, measure
+from optax_ada.sweeps import System
+from optax_ada.sweeps._shared import Folder, GridLike, Measured, measure
 
 _STRETCHES = 16
 

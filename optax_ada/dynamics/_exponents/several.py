@@ -17,7 +17,8 @@ from optax_ada.dynamics._exponents.growth import (
     require_floats,
 )
 from optax_ada.dynamics._vectors import flattened, floats_of
-from optax_ada.sweeps import Folder, GridLike, Measured, Run, System, measure, whole_number
+from optax_ada.sweeps import System
+from optax_ada.sweeps._shared import Folder, GridLike, Measured, Run, measure, whole_number
 
 State = TypeVar("State")
 

@@ -7,7 +7,8 @@ import xarray as xr
 from optax_ada.dynamics._exponents.growth import CHAINED, LEAST_STEPS, Growth, GrowthProbe
 from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.evidence import Evidence
-from optax_ada.sweeps import GridLike, Measured, System, checked_span, measure, whole_number
+from optax_ada.sweeps import System
+from optax_ada.sweeps._shared import GridLike, Measured, checked_span, measure, whole_number
 
 
 def diagnose_chain(

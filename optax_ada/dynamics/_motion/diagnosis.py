@@ -17,7 +17,8 @@ from optax_ada.dynamics._motion.probe import (
     MotionRecord,
     MotionSettings,
 )
-from optax_ada.sweeps import Folder, GridLike, Measured, System, measure
+from optax_ada.sweeps import System
+from optax_ada.sweeps._shared import Folder, GridLike, Measured, measure
 
 
 def diagnose(

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.diagnosis import diagnose
-from optax_ada.sweeps import Grid, System
+from optax_ada.sweeps import System
+from optax_ada.sweeps._shared import Grid
 
 _UNKNOWN, _HELD = "undetermined", "held"
 # Bounds the search for a boundary at exactly 0, which no relative tolerance can close in on.

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps._shared import whole_number
 
 
 def blocks(report: xr.Dataset, *, min_runs: int = 1) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.evidence import Evidence
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps._shared import whole_number
 
 # About this many weights are followed, but at least a few of each array.
 _SAMPLES, _LEAST_PER_ARRAY = 512, 4

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from optax_ada.dynamics import _series
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps._shared import whole_number
 
 
 def period(

@@ -18,7 +18,7 @@ from optax_ada.dynamics._exponents.growth import (
 )
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of, inner_product
-from optax_ada.sweeps import Run
+from optax_ada.sweeps._shared import Run
 
 State = TypeVar("State")
 

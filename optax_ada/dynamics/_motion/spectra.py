@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from scipy import fft
 
 from optax_ada.dynamics import _series
-from optax_ada.sweeps import whole_number
+from optax_ada.sweeps._shared import whole_number
 
 _LISTED_LINES = 8
 # Noise exceeds 30 times its median power in one bin of a billion.
