@@ -99,18 +99,18 @@ def transformers():
     columns = "Trained", "Rates", "Seeds", "Sweep", "vs vmap", "vs plain loop", "vs flat vmap"
     table(f"A transformer of width {WIDTH}, batches of {BATCH} x 16 tokens", *columns)
     cases = (
-        ("a head", 3, 16, 1, 10, 1),
-        ("a head", 3, 64, 1, 10, 1),
-        ("a head", 3, 16, 3, 4, 1),
-        ("LoRA", 2, 4, 1, 5, 1.2),
-        ("all", 2, 4, 1, 5, 1.2),
+        ("a head", 3, 16, 1, 30, 1),
+        ("a head", 3, 64, 1, 30, 1),
+        ("a head", 3, 16, 3, 20, 1),
+        ("LoRA", 2, 4, 1, 20, 1.2),
+        ("all", 2, 4, 1, 20, 1.2),
     )
     for kind, layers, count, seeds, steps, target in cases:
         loss, params, data = fine_tuning(kind, layers)
         system = sweeps.training(loss, params, optax_ada.amsgrad, data=data, batch_size=BATCH)
         grid = {"learning_rate": rates_for(count), "seed": list(range(seeds))}
         rivals = peers(loss, params, data, *grid.values(), steps)
-        if count > 16:
+        if count * seeds > 16:
             del rivals["loop"]
         ours = functools.partial(sweeps.sweep, system, grid, steps=steps, progress=False)
         times = race({"ours": ours, **rivals}, rounds=3, settle=False)
@@ -149,7 +149,7 @@ def own_steps():
 def streams():
     columns = "Model", "Rates", "Source", "A step of all runs", "vs from memory", "vs plain loop"
     table("Streamed batches of 32, 1,000 steps", *columns)
-    for widths, count in ((64, 128, 10), 8), ((784, 64, 10), 2):
+    for widths, count in ((64, 128, 10), 16), ((784, 64, 10), 8):
         model, steps = models.dense(widths, 20_000), 1000
         with tempfile.TemporaryDirectory() as folder:
             files = [pathlib.Path(folder, f"{index}.npy") for index in range(2)]

@@ -1,6 +1,7 @@
 """Keeps one copy of each large array that traced functions read, however many traces hold it."""
 
 import hashlib
+import math
 import weakref
 from collections.abc import Hashable
 
@@ -26,12 +27,16 @@ def frozen(array: np.ndarray) -> np.ndarray:
         return same
     content = array.dtype, array.shape, hashlib.sha256(array.view(np.uint8).data).digest()
     if (copy := _frozen.get(content)) is None:
-        memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-        copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        copy = aligned_empty(array.shape, array.dtype)
         copy[...] = array
         copy.flags.writeable = False
         _frozen[content] = _frozen[_address(copy)] = copy
     return copy
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def on_device(array: np.ndarray | jax.Array, device: jax.Device) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_ada._engine import plan, processes, results, runner, settings, store, tracing
 from optax_ada._engine.feeding import Pages
-from optax_ada._engine.iteration import SEED, Feed, Iteration, State
+from optax_ada._engine.iteration import SEED, Iteration, State
 from optax_ada._engine.leaves import nbytes
 from optax_ada._engine.plan import Plan
 from optax_ada._engine.program import program_for
@@ -133,7 +133,7 @@ def _divided(
 ) -> Iterator[PlannedGroup]:
     """A group as it is, or the runs of each of its seeds."""
     program = program_for(traced, whole, request.schedule)
-    pages = traced.feed and Pages(_feed(traced.feed, request), request.schedule, resume is not None)
+    pages = traced.feed and Pages(traced.feed, request, resume is not None)
     seeds = request.points.take(rows)[SEED] if whole.by_seed else None
     for seed in [None] if seeds is None else np.unique(seeds).tolist():
         own = rows if seeds is None else rows[seeds == seed]
@@ -142,16 +142,6 @@ def _divided(
         yield PlannedGroup(
             request, recorder, arrays, own, own_kept, traced, own_plan, program, pages, seed
         )
-
-
-def _feed(feed: Feed, request: Request) -> Feed:
-    def read(steps: range, seed: int | None) -> object:
-        if steps.stop < request.schedule.steps:
-            return feed.read(steps, seed)
-        parts = [feed.read(some, seed) for some in (steps[:-1], range(1)) if some]
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-
-    return feed._replace(read=read) if request.spare_step else feed
 
 
 def _states(request: Request[State], planned: Sequence[PlannedGroup]) -> States[State]:

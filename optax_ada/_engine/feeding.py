@@ -7,9 +7,10 @@ from concurrent import futures
 import jax
 import numpy as np
 
+from optax_ada._constants import aligned_empty
 from optax_ada._engine.iteration import Feed
 from optax_ada._engine.leaves import nbytes
-from optax_ada._engine.request import Schedule
+from optax_ada._engine.request import Request
 
 # A page is long enough to repay a call of the program, and short enough to start soon.
 _PAGE_STEPS, _PAGE_BYTES = 64, 2**22
@@ -30,9 +31,9 @@ class Pages:
     Recent pages are kept, so tasks with the same seed share them.
     """
 
-    def __init__(self, feed: Feed, schedule: Schedule, takes_checksums: bool):
-        self._feed, self._schedule, self.length = feed, schedule, page_length(feed)
-        self._takes_checksums = takes_checksums
+    def __init__(self, feed: Feed, request: Request, takes_checksums: bool):
+        self._feed, self._schedule, self.length = feed, request.schedule, page_length(feed)
+        self._takes_checksums, self._spare_step = takes_checksums, request.spare_step
         self._checksums: dict[tuple[int | None, int], list[int]] = {}
         count = max(_CACHE_BYTES // max(self.length * nbytes(feed.batch), 1), _LEAST_PAGES)
         self._page = functools.lru_cache(count)(lambda *key: _loader.submit(self._read, *key))
@@ -59,14 +60,22 @@ class Pages:
         return range(max(start, self._schedule.start), min(stop, self._schedule.steps))
 
     def _read(self, seed: int | None, index: int) -> list[np.ndarray]:
-        steps = self._steps(index)
-        arrays = jax.tree.leaves(self._feed.read(steps, seed))
+        steps, specs = self._steps(index), jax.tree.leaves(self._feed.batch)
+        page = [aligned_empty((self.length, *spec.shape), spec.dtype) for spec in specs]
+        rows = range(steps.start % self.length, steps.start % self.length + len(steps))
+        out = [array[rows.start : rows.stop] for array in page]
+        for array in page:
+            array[: rows.start] = array[rows.stop :] = 0
+        if self._spare_step and steps.stop == self._schedule.steps:
+            self._feed.read(steps[:-1], seed, [array[:-1] for array in out])
+            try:
+                self._feed.read(steps[-1:], seed, [array[-1:] for array in out])
+            except IndexError:
+                self._feed.read(range(1), seed, [array[-1:] for array in out])
+        else:
+            self._feed.read(steps, seed, out)
         if self._takes_checksums:
             self._checksums[seed, index] = [
-                zlib.crc32(b"".join(array[row].tobytes() for array in arrays))
-                for row in range(len(steps))
+                zlib.crc32(b"".join(array[row].tobytes() for array in page)) for row in rows
             ]
-        if len(steps) == self.length:
-            return arrays
-        margins = steps.start % self.length, -steps.stop % self.length
-        return [np.pad(array, [margins, *[(0, 0)] * (array.ndim - 1)]) for array in arrays]
+        return page

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import chex
 import jax
+import numpy as np
 
 State = TypeVar("State")
 
@@ -36,11 +37,12 @@ class Feed(NamedTuple):
 
     Attributes:
         batch: The shapes and types of one.
-        read: `read(steps, seed)` gives a range of them, stacked. The seed is None unless traced.
+        read: `read(steps, seed, out)` writes a range of them into the rows of some arrays, one for
+            each leaf. The seed is None unless it is traced.
     """
 
     batch: chex.ArrayTree
-    read: Callable[[range, int | None], chex.ArrayTree]
+    read: Callable[[range, int | None, list[np.ndarray]], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -77,8 +77,8 @@ class Request(Generic[State]):
         start: A state for each run, kept at step `schedule.start`, to continue from.
         keep_at: Keeps the state that each run, or the last of each chain, has at this step.
         chunk: The runs side by side, for a caller whose requests should share one program.
-        spare_step: Whether the last step serves only to record the state before it. The host then
-            supplies step 0's batch again, since the user's loader may have no more.
+        spare_step: Whether the last step serves only to record the state before it. If the
+            user's loader has no batch left for it, it gets step 0's.
     """
 
     points: Points

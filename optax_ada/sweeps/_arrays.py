@@ -35,17 +35,20 @@ def as_jax(tree: Tree, name: str = "An array") -> Tree:
     def converted(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
         if isinstance(leaf, np.ndarray) or is_on_disk(leaf):
             # A new array: JAX remembers how it rounded an old one, even in 64-bit mode.
-            leaf = narrowed(np.asarray(leaf), name + jax.tree_util.keystr(path))
+            leaf = narrowed(
+                np.asarray(leaf), spec_of(leaf).dtype, name + jax.tree_util.keystr(path)
+            )
         return jnp.asarray(leaf)
 
     return jax.tree.map_with_path(converted, tree)
 
 
-def narrowed(array: np.ndarray, name: str) -> np.ndarray:
-    """`array` in the precision that JAX computes in. A value that does not fit is an error."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+def narrowed(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """`array` in the type that JAX computes in. A value that does not fit is an error."""
+    if array.dtype == dtype:
+        return array
     with np.errstate(over="ignore"):
-        result = array.astype(dtype, copy=False)
+        result = array.astype(dtype)
     if dtype.itemsize < array.itemsize:
         lost = np.isinf(result) & ~np.isinf(array) if dtype.kind in "fc" else result != array
         if lost.any():
@@ -102,21 +105,27 @@ def count_rows(data: chex.ArrayTree) -> int:
     return shapes[0][0]
 
 
-def read_rows(array: Any, rows: np.ndarray) -> np.ndarray:
-    """`array[rows]` on the host, for any array that `as_arrays` gives."""
-    mapping = _large_mapping(array)
-    if not (mapping or (is_on_disk(array) and not isinstance(array, np.memmap))):
-        return np.asarray(array).take(rows, 0)
-    # h5py reads each row only once, and in order.
-    wanted, places = np.unique(rows, return_inverse=True)
-    if mapping is None:
+def read_rows(array: Any, rows: np.ndarray, out: np.ndarray) -> None:
+    """`out[...] = array[rows]` on the host, for any array that `as_arrays` gives."""
+    if not rows.size:
+        return
+    if mapping := _large_mapping(array):
+        rows, out = rows.ravel(), out.reshape(rows.size, *array.shape[1:], copy=False)
+        for start in range(0, len(rows), _MAPPED_ROWS_AT_ONCE):
+            some = slice(start, start + _MAPPED_ROWS_AT_ONCE)
+            read_rows(np.asarray(array), rows[some], out[some])
+            mapping.madvise(mmap.MADV_DONTNEED)
+    elif is_on_disk(array) and not isinstance(array, np.memmap):
+        # h5py reads each row only once, and in order.
+        wanted, places = np.unique(rows, return_inverse=True)
         is_range = wanted[-1] - wanted[0] + 1 == len(wanted)
-        return array[slice(int(wanted[0]), int(wanted[-1]) + 1) if is_range else wanted][places]
-    pieces = []
-    for start in range(0, len(wanted), _MAPPED_ROWS_AT_ONCE):
-        pieces.append(np.asarray(array)[wanted[start : start + _MAPPED_ROWS_AT_ONCE]])
-        mapping.madvise(mmap.MADV_DONTNEED)
-    return np.concatenate(pieces)[places]
+        found = array[slice(int(wanted[0]), int(wanted[-1]) + 1) if is_range else wanted]
+        read_rows(found, places, out)
+    elif isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == out.dtype:
+        # Only in this mode does NumPy write straight into `out`.
+        array.take(rows, 0, out, "clip")
+    else:
+        out[...] = narrowed(np.asarray(array)[rows], out.dtype, "data")
 
 
 def _large_mapping(array: Any) -> mmap.mmap | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import chex
 import jax
@@ -51,7 +51,9 @@ class Data:
 
             def read(t: ArrayLike, seed: ArrayLike) -> chex.ArrayTree:
                 first, seed = (np.asarray(each).item() for each in (t, seed))
-                return jax.tree.map(lambda x: x[0], feed.read(range(first, first + 1), seed))
+                out = jax.tree.map(lambda spec: np.empty((1, *spec.shape), spec.dtype), feed.batch)
+                feed.read(range(first, first + 1), seed, jax.tree.leaves(out))
+                return jax.tree.map(lambda array: array[0], out)
 
             return (jax.pure_callback(read, feed.batch, t, seed, vmap_method="sequential"),)
         arrays = _arrays.as_jax(self._arrays, "data")
@@ -74,55 +76,50 @@ class Data:
         if not (self._loader or (size and on_disk)):
             return None
         if size:
-            read, batch = (
-                functools.partial(self._rows, size),
-                _arrays.batch_spec(self._arrays, size),
-            )
+            batch = _arrays.batch_spec(self._arrays, size)
+            read = functools.partial(self._read_rows, size)
         else:
-            batch = jax.tree.map(_arrays.spec_of, self._load(0, first_seed))
-            read = functools.partial(self._loaded, batch)
-        x64 = jax.enable_x64.value
+            with jax.ensure_compile_time_eval():
+                batch = _specs(self._load(0, first_seed), 0)
+            read = functools.partial(self._read_loader, batch, jax.enable_x64.value)
+        return Feed(
+            batch, lambda steps, seed, out: read(steps, first_seed if seed is None else seed, out)
+        )
 
-        def narrowed(steps: range, seed: int | None) -> chex.ArrayTree:
-            # The loader has a thread of its own, which does not inherit the setting.
-            with jax.enable_x64(x64):
-                name = f"A batch of steps {steps[0]} to {steps[-1]}"
-                stacked = read(steps, first_seed if seed is None else seed)
-                return jax.tree.map(lambda array: _arrays.narrowed(array, name), stacked)
-
-        return Feed(batch, narrowed)
-
-    def _rows(self, size: int, steps: range, seed: int) -> chex.ArrayTree:
+    def _read_rows(self, size: int, steps: range, seed: int, out: list[np.ndarray]) -> None:
         rows = _shuffling.host_indices(_arrays.count_rows(self._arrays), size, steps, seed)
         try:
-            return jax.tree.map(lambda array: _arrays.read_rows(array, rows), self._arrays)
+            for array, target in zip(jax.tree.leaves(self._arrays), out, strict=True):
+                _arrays.read_rows(array, rows, target)
         except Exception as error:
             error.add_note(f"The data was being read for steps {steps[0]} to {steps[-1]}.")
             raise
 
-    def _loaded(self, expected: chex.ArrayTree, steps: range, seed: int) -> chex.ArrayTree:
-        batches = []
-        for step in steps:
-            batch = self._load(step, seed)
-            if (got := jax.tree.map(_arrays.spec_of, batch)) != expected:
-                raise ValueError(
-                    f"The batch of step {step} is {_described(got)}, but that of step 0 is "
-                    f"{_described(expected)}. One program serves all steps, so pad every batch to "
-                    "the same shapes, or drop a short one."
-                )
-            # A loader may fill the same buffer again for the next step.
-            batches.append(jax.tree.map(np.array, batch))
-        return jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
+    def _read_loader(
+        self, expected: chex.ArrayTree, x64: bool, steps: range, seed: int, out: list[np.ndarray]
+    ) -> None:
+        structure = jax.tree.structure(expected)
+        usual = None
+        # The loader has a thread of its own, which does not inherit the setting.
+        with jax.enable_x64(x64):
+            for row, step in enumerate(steps):
+                batch = self._load(step, seed)
+                leaves, own = jax.tree.flatten(batch)
+                # The full check costs more than a small step, so it runs only at a change.
+                kinds = own, [(type(x), np.shape(x), getattr(x, "dtype", None)) for x in leaves]
+                if kinds != usual or own != structure:
+                    _check_like(expected, batch, step)
+                    usual, leaves = kinds, jax.tree.leaves(_arrays.as_arrays(batch))
+                for leaf, target in zip(leaves, out, strict=True):
+                    target[row] = _arrays.narrowed(np.asarray(leaf), target.dtype, f"data({step})")
 
-    def _load(self, step: int, seed: int) -> chex.ArrayTree:
+    def _load(self, step: int, seed: int) -> object:
         assert self._loader
         try:
-            with jax.ensure_compile_time_eval():
-                batch = self._loader.call({"seed": seed}, step)
+            return self._loader.call({"seed": seed}, step)
         except Exception as error:
             error.add_note(f"The function `data` raised this at step {step}.")
             raise
-        return _arrays.as_arrays(batch, f"data({step})")
 
     def _size_at(self, point: Point) -> int | None:
         is_swept = self.has_rows and "batch_size" in point
@@ -152,5 +149,14 @@ def _could_be_examples(items: list[chex.ArrayTree], batch_size: int) -> bool:
     return len(items) >= max(min(batch_size, _FEWEST_EXAMPLES), 2) and len(shapes) == 1
 
 
-def _described(specs: chex.ArrayTree) -> Any:
-    return jax.tree.map(lambda spec: f"{spec.dtype}{list(spec.shape)}", specs)
+def _specs(batch: object, step: int) -> chex.ArrayTree:
+    return jax.tree.map(_arrays.spec_of, _arrays.as_arrays(batch, f"data({step})"))
+
+
+def _check_like(expected: chex.ArrayTree, batch: object, step: int) -> None:
+    if (got := _specs(batch, step)) != expected:
+        got, expected = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", (got, expected))
+        raise ValueError(
+            f"The batch of step {step} is {got}, but that of step 0 is {expected}. One program "
+            "serves all steps, so pad every batch to the same shapes, or drop a short one."
+        )

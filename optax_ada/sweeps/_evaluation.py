@@ -78,14 +78,13 @@ def _from_memory(data: chex.ArrayTree) -> Callable[[chex.Numeric, int], chex.Arr
 
 def _from_disk(data: chex.ArrayTree, size: int) -> Callable[[chex.Numeric, int], chex.ArrayTree]:
     """The program asks the host for each batch."""
-    rows, x64 = _arrays.count_rows(data), jax.enable_x64.value
+    rows, specs = _arrays.count_rows(data), _arrays.batch_spec(data, size)
 
     def read(start: chex.Numeric, checksum: object = None) -> chex.ArrayTree:
         wanted = np.arange(size)[: rows - np.asarray(start)] + np.asarray(start)
-        with jax.enable_x64(x64):
-            return jax.tree.map(
-                lambda x: _arrays.narrowed(_arrays.read_rows(x, wanted), "data"), data
-            )
+        batch = jax.tree.map(lambda spec: np.empty(spec.shape, spec.dtype)[: len(wanted)], specs)
+        jax.tree.map(lambda array, out: _arrays.read_rows(array, wanted, out), data, batch)
+        return batch
 
     # As a constant of the program, the checksum lets a resume folder tell if the data changed.
     checksum = np.zeros(1, np.uint32)

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ada import _jaxpr
-from optax_ada._engine import Point
+from optax_ada._engine import Point, typed_key
 from optax_ada.sweeps import _arrays
 from optax_ada.sweeps._data import Batch, Data
 from optax_ada.sweeps._observables import check_disjoint
@@ -128,10 +128,14 @@ class _OwnStep(Trainer[_Carried]):
         self._own_step = Taker("step", step, 1 + data.is_given)
         self.takers = [self._init, self._own_step, *self.observers.values()]
         self.loss_names = frozenset(self._own_step.names)
+        # Tracing `init` takes as long as a small sweep, so each point is checked only once.
+        self._passed: set[Hashable] = set()
 
     def check(self, point: Point) -> None:
         plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in point.items()}
-        jax.eval_shape(lambda: self._first(plain) and None)
+        if (key := typed_key(tuple(plain.items()))) not in self._passed:
+            jax.eval_shape(lambda: self._first(plain) and None)
+            self._passed.add(key)
 
     def init(self, /, **point: object) -> _Carried:
         first = self._first(point)

@@ -78,7 +78,8 @@ def test_a_large_memmap_is_read_in_pieces(monkeypatch):
     monkeypatch.setattr(_arrays, "_MOST_MAPPED_BYTES", 1)
     monkeypatch.setattr(_arrays, "_MAPPED_ROWS_AT_ONCE", 3)
     rows = np.random.default_rng(0).integers(0, 40, (5, 4))
-    np.testing.assert_array_equal(_arrays.read_rows(memmap()[10:], rows), INPUTS[10:][rows])
+    _arrays.read_rows(memmap()[10:], rows, got := np.zeros((5, 4, 3), np.float32))
+    np.testing.assert_array_equal(got, INPUTS[10:][rows])
 
 
 @pytest.mark.parametrize(("warm_start", "gpu"), [(True, False), (False, True)])
@@ -110,7 +111,7 @@ def test_tune_and_diagnose_equal_those_from_memory(tmp_path):
     expected, streamed = sweeps.tune(IN_MEMORY, space, **options), trained_on((memmap(), TARGETS))
     for _ in range(2):
         got = sweeps.tune(streamed, space, resume_dir=tmp_path / "search", **options)
-        np.testing.assert_allclose(got.trials["score"], expected.trials["score"], rtol=1e-5)
+        assert_same(got.curves, expected.curves)
     got, expected = (
         dynamics.lyapunov(system, GRID, steps=100, transient=30, progress=False)
         for system in (streamed, IN_MEMORY)

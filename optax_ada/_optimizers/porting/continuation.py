@@ -16,7 +16,7 @@ from optax_ada._optimizers.trees import Path, is_placeholder, map_by_path
 Ported: TypeAlias = tuple[optax.GradientTransformationExtraArgs, optax.OptState]
 
 
-class Progress(NamedTuple):
+class PortedRun(NamedTuple):
     """Where a run stands. The arrays must be copies that nothing else changes or donates."""
 
     steps: int
@@ -26,7 +26,7 @@ class Progress(NamedTuple):
 
 
 def continuing(
-    tx: optax.GradientTransformationExtraArgs, progress: Progress
+    tx: optax.GradientTransformationExtraArgs, progress: PortedRun
 ) -> optax.GradientTransformationExtraArgs:
     """`tx` with an `init` that returns the run's state, since Flax calls `init` itself."""
     for name, arrays in progress.moments.items():
@@ -42,7 +42,7 @@ def continuing(
     return optax.GradientTransformationExtraArgs(init, tx.update)
 
 
-def _filled(fresh: optax.OptState, progress: Progress) -> optax.OptState:
+def _filled(fresh: optax.OptState, progress: PortedRun) -> optax.OptState:
     """Puts the run into a fresh state, keeping its containers, types and sharding."""
     state = unpacked(fresh)
     fields = {

@@ -9,7 +9,7 @@ import optax
 from optax_ada._optimizers.adadelta import adadelta
 from optax_ada._optimizers.amsgrad import amsgrad
 from optax_ada._optimizers.hyperparameters import ScalarOrSchedule
-from optax_ada._optimizers.porting.continuation import Ported, Progress, continuing
+from optax_ada._optimizers.porting.continuation import Ported, PortedRun, continuing
 from optax_ada._optimizers.trees import Path, by_path
 
 
@@ -58,7 +58,7 @@ def from_optax(
         if (callable(learning_rate) or callable(arguments.get("weight_decay"))) and not counts:
             raise ValueError("The state has no step count, so a schedule would start again from 0.")
         tx = adadelta(learning_rate, **{"rho": 0.9, **arguments})
-        progress = Progress(max(counts, default=0), _moments(rule, "e_g", "e_x"))
+        progress = PortedRun(max(counts, default=0), _moments(rule, "e_g", "e_x"))
     else:
         arguments.pop("mu_dtype", None)
         corrected = {arguments.pop(f"bias_correction_{name}", True) for name in ("mu", "nu")}
@@ -70,7 +70,7 @@ def from_optax(
         tx = amsgrad(learning_rate, convention="optax" if all(corrected) else "paper", **arguments)
         decays = float(arguments.get("b1", 0.9)), float(arguments.get("b2", 0.999))
         moments = _moments(rule, "mu", "nu", "nu_max")
-        progress = Progress(_count(rule), moments, decays, corrects_maximum=all(corrected))
+        progress = PortedRun(_count(rule), moments, decays, corrects_maximum=all(corrected))
     tx = continuing(tx, progress)
     return tx, tx.init(params)
 

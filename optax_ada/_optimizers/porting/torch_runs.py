@@ -11,7 +11,7 @@ from optax_ada._optimizers.adadelta import adadelta
 from optax_ada._optimizers.amsgrad import amsgrad
 from optax_ada._optimizers.hyperparameters import ScalarOrSchedule
 from optax_ada._optimizers.porting import torch_state
-from optax_ada._optimizers.porting.continuation import Ported, Progress, continuing
+from optax_ada._optimizers.porting.continuation import Ported, PortedRun, continuing
 from optax_ada._optimizers.porting.torch_layout import ToTree, trained_leaves
 from optax_ada._optimizers.porting.torch_rates import GroupSchedule, Rate, rates_of
 from optax_ada._optimizers.porting.torch_state import Parameter, TorchDict, TorchRun
@@ -95,7 +95,7 @@ def from_torch(
             field: {path: x for path, x in arrays.items() if parts[path] == part}
             for field, arrays in trained.moments.items()
         }
-        progress = Progress(part.steps, moments, () if run.is_adadelta else part.decays)
+        progress = PortedRun(part.steps, moments, () if run.is_adadelta else part.decays)
         optimizer = _optimizer(run, part, decayed, state_dtype, last)
         optimizers[label] = continuing(optimizer, progress)
     if len(optimizers) == 1 and parts.keys() == by_path(params).keys():

@@ -22,7 +22,7 @@ _OLD_OPTIONS: dict[str, object] = {"keep": "last", "every": None, "first": [], "
 
 
 @dataclasses.dataclass
-class Plan:
+class RoundsPlan:
     """How the trials are divided. A timeout may split the rounds, so the plan is stored.
 
     Attributes:
@@ -47,7 +47,7 @@ class SearchFolder:
         self._series = _engine.Series(0 if self.is_old else steps, set(), {})
         self._asked: Mapping[str, object] = {}
 
-    def opened(self, asked: Mapping[str, object], trials: int) -> Plan | None:
+    def opened(self, asked: Mapping[str, object], trials: int) -> RoundsPlan | None:
         """The stored plan, if there is one. A search that was `asked` for otherwise is refused."""
         self._asked, plan = asked, None
         stored = _OLD_OPTIONS if self.is_old else {}
@@ -67,7 +67,7 @@ class SearchFolder:
         """Whether this round was begun."""
         return bool(self._path and any(self._path.glob(f"round-{number}-*")))
 
-    def store(self, name: str, plan: Plan) -> _engine.Store | None:
+    def store(self, name: str, plan: RoundsPlan) -> _engine.Store | None:
         # The plan is written only once the stored rungs have proved to be this search's.
         if self._path and not (self._path / name).exists():
             self._path.mkdir(parents=True, exist_ok=True)
@@ -84,13 +84,13 @@ class SearchFolder:
         )
 
 
-def _read(file: Path) -> tuple[dict[str, object], Plan]:
+def _read(file: Path) -> tuple[dict[str, object], RoundsPlan]:
     try:
         stored = json.loads(file.read_bytes())
         if stored["format_version"] <= _FORMAT_VERSION:
             rounds = [Round(*each) for each in stored["rounds"]]
             counts = (int(stored[name]) for name in ("part", "pilots", "old_rounds"))
-            return dict(stored["asked"]), Plan(rounds, *counts)
+            return dict(stored["asked"]), RoundsPlan(rounds, *counts)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{file} is damaged ({error!r}). Restore it, or use another resume_dir."

@@ -13,7 +13,7 @@ from optax_ada.sweeps._metric import refuse_an_accuracy
 from optax_ada.sweeps._progress import Progress
 from optax_ada.sweeps._system import State
 from optax_ada.sweeps._tuning import ladder, proposals
-from optax_ada.sweeps._tuning.folder import Plan, SearchFolder
+from optax_ada.sweeps._tuning.folder import RoundsPlan, SearchFolder
 from optax_ada.sweeps._tuning.ladder import Round, Rung
 from optax_ada.sweeps._tuning.result import Tuning
 from optax_ada.sweeps._tuning.runner import Runner, Stretch
@@ -106,7 +106,7 @@ class Search(Generic[State]):
         }
         trials = max(options.trials - len(options.first), 0)
         stored = self._folder.opened(asked, trials)
-        self._plan = plan = stored or Plan(
+        self._plan = plan = stored or RoundsPlan(
             [], max(_KEPT_BYTES // runner.state_bytes, _LEAST_IN_A_PART)
         )
         earlier = len(plan.rounds)
