@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -127,11 +128,12 @@ class Task:
                 for name, array in named.items() if where.size else ():
                     _put(group.results.records[name][:, columns], where, array[turns, lanes])
             return
-        whole = [array[real] for array in advanced.records]
-        if segment.stop - segment.start < schedule.length:
-            for unfinished, array in zip(self._unfinished, whole, strict=True):
-                unfinished[: len(rows), columns] = array
+        if segment.stop - segment.start == schedule.length:
+            whole = [array[real] for array in advanced.records]
+        else:
             whole = [unfinished[: len(rows)] for unfinished in self._unfinished]
+            for unfinished, array in zip(whole, advanced.records, strict=True):
+                _as_items(unfinished[:, columns])[...] = _as_items(array[0, : len(rows)])
         if segment.stop == schedule.steps:
             for name, array in results.reduced(
                 group.recorder, group.traced, whole, diverged_at
@@ -192,3 +194,9 @@ def _put(array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         array[first : last + 1].reshape(values.shape, copy=False)[...] = values
     else:
         array[rows] = values
+
+
+def _as_items(records: np.ndarray) -> np.ndarray:
+    """A view with one item for each run and step. NumPy transposes short rows far more slowly."""
+    rows = records.reshape(*records.shape[:2], math.prod(records.shape[2:]), copy=False)
+    return rows.view(f"V{rows.shape[2] * rows.itemsize}") if rows.size else rows
