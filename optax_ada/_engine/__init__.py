@@ -2,7 +2,8 @@
 
 A *lane* holds one run at a time, and a *chunk* is the lanes that one compiled program advances
 side by side. A *task* is a chunk whose lanes each do a few runs, one after another, in *turns*.
-A *segment* is the stretch of a task that one call of the program covers.
+A *segment* is the stretch of a task that one call of the program covers. A *group* is the runs
+that have the same static values, and so one program.
 """
 
 from optax_ada._engine.api import chunk_for, run, trace
