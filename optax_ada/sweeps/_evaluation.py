@@ -37,7 +37,11 @@ def in_batches(fn: Callable[..., Means], data: object, batch_size: int) -> Calla
     size = min(whole_number("batch_size", batch_size, 1), rows)
 
     def observer(params: object, /, *args: object, **names: object) -> Means:
-        return mean_over_batches(lambda batch: fn(params, batch, *args, **names), arrays, size)
+        def of_batch(batch: chex.ArrayTree) -> Means:
+            # NNX lets `fn` change a model, as `eval()` does, only in the trace that built it.
+            return fn(jax.tree.map(lambda leaf: leaf, params), batch, *args, **names)
+
+        return mean_over_batches(of_batch, arrays, size)
 
     # A sweep reads the signature to see which names the observer takes.
     first, *rest = inspect.signature(fn).parameters.values()

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,8 @@ from optax_ada.sweeps._observables import check_disjoint
 from optax_ada.sweeps._routing import Taker
 from optax_ada.sweeps._system import Observables, State, System, name_of
 from optax_ada.sweeps._trainer import Observe, Trainer
+
+_ARRAYS = jax.Array, np.ndarray, np.generic
 
 
 def from_step(
@@ -86,17 +88,22 @@ class _Role(enum.Enum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Carried:
-    """The leaves of the user's state, with None for each that is fixed."""
+    """The leaves of the user's state, with None for each that is fixed.
+
+    If the step `sets_static` parts, as `model.eval()` does, the user gets the state with those set.
+    """
 
     leaves: list[jax.Array | None]
     roles: tuple[_Role, ...] = dataclasses.field(metadata={"static": True})
+    sets_static: bool = dataclasses.field(metadata={"static": True})
 
 
 class _Flat(NamedTuple):
-    """A state taken apart. `rebuild` makes one like it of other leaves."""
+    """A state taken apart. `static` is all but its leaves, and `rebuild` gives it other leaves."""
 
     paths: list[str]
     leaves: list[Any]
+    static: object
     rebuild: Callable[[list[Any]], Any]
 
     @classmethod
@@ -106,12 +113,22 @@ class _Flat(NamedTuple):
             # As a plain pytree, an NNX model would lose the ties between its variables.
             graph, variables = nnx.split(state)
             flat = cls.of(variables)
-            return flat._replace(rebuild=lambda new: nnx.merge(graph, flat.rebuild(new), copy=True))
+            return flat._replace(
+                static=(graph, flat.static),
+                rebuild=lambda new: nnx.merge(graph, flat.rebuild(new), copy=True),
+            )
         entries, structure = jax.tree.flatten_with_path(state)
         paths = [jax.tree_util.keystr(path) for path, _ in entries]
-        return cls(
-            paths, [leaf for _, leaf in entries], functools.partial(jax.tree.unflatten, structure)
-        )
+        rebuild = functools.partial(jax.tree.unflatten, structure)
+        return cls(paths, [leaf for _, leaf in entries], structure, rebuild)
+
+
+class _Trial(NamedTuple):
+    """A traced step. `after` has the leaves from before it, and the static parts that it left."""
+
+    inputs: list[int]
+    body: _jaxpr.Body
+    after: _Flat
 
 
 class _OwnStep(Trainer[_Carried]):
@@ -139,10 +156,13 @@ class _OwnStep(Trainer[_Carried]):
 
     def init(self, /, **point: object) -> _Carried:
         first = self._first(point)
-        roles = self._roles(first, point)
+        trial = self._first_trial(first, point)
+        if sets_static := trial.after.static != first.static:
+            _check_repeats(trial, self._trial(trial.after, trial.inputs, point))
+        roles = _roles(first, trial)
         pairs = zip(first.leaves, roles, strict=True)
         leaves = [None if role is _Role.FIXED else leaf for leaf, role in pairs]
-        return _Carried(_arrays.as_jax(leaves, "The state"), roles)
+        return _Carried(_arrays.as_jax(leaves, "The state"), roles, sets_static)
 
     def position(self, state: _Carried) -> object:
         return [
@@ -150,7 +170,9 @@ class _OwnStep(Trainer[_Carried]):
         ]
 
     def restore(self, state: _Carried, point: Point) -> object:
-        return self._rebuilt(state, self._first(point))
+        first = self._first(point)
+        like = self._first_trial(first, point).after if state.sets_static else first
+        return _rebuilt(state.leaves, like)
 
     def train(
         self, state: _Carried, t: jax.Array, batch: Batch, point: Point
@@ -161,10 +183,10 @@ class _OwnStep(Trainer[_Carried]):
             jnp.where(t == 0, new, old) if old is not None and "hyperparams" in path else old
             for path, new, old in zip(first.paths, first.leaves, state.leaves, strict=True)
         ]
-        before = self._rebuilt(_Carried(renewed, state.roles), first)
-        after, metrics = self._stepped(before, first.paths, batch, point)
-        leaves = [None if old is None else x for x, old in zip(after, state.leaves, strict=True)]
-        return _Carried(leaves, state.roles), metrics
+        after, metrics = self._stepped(_rebuilt(renewed, first), first.paths, batch, point)
+        pairs = zip(after.leaves, state.leaves, strict=True)
+        leaves = [None if old is None else new for new, old in pairs]
+        return dataclasses.replace(state, leaves=leaves), metrics
 
     def loss(self, state: _Carried, batch: Batch, point: Point) -> jax.Array:
         metrics = self.train(state, jnp.int32(1), batch, point)[1]
@@ -178,17 +200,9 @@ class _OwnStep(Trainer[_Carried]):
     def _first(self, point: Point) -> _Flat:
         return _Flat.of(self._init.function(**self._init.share(point)))
 
-    def _rebuilt(self, state: _Carried, first: _Flat) -> object:
-        def fixed(leaf: object) -> object:
-            return _arrays.as_jax(leaf, "The state") if isinstance(leaf, np.ndarray) else leaf
-
-        pairs = zip(first.leaves, state.leaves, strict=True)
-        return first.rebuild([fixed(leaf) if own is None else own for leaf, own in pairs])
-
     def _stepped(
         self, state: object, paths: list[str], batch: Batch, point: Point
-    ) -> tuple[list[Any], Observables]:
-        """The leaves of the next state, and the metrics."""
+    ) -> tuple[_Flat, Observables]:
         result = self._own_step.call(point, state, *batch)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(
@@ -199,46 +213,75 @@ class _OwnStep(Trainer[_Carried]):
             changed = sorted(set(paths) ^ set(after.paths))[:3]
             raise TypeError(f"step must return a state like init's. They differ in {changed}.")
         metrics = result[1] if isinstance(result[1], Mapping) else {"loss": result[1]}
-        return after.leaves, _flattened(metrics)
+        return after, _flattened(metrics)
 
-    def _roles(self, first: _Flat, point: Point) -> tuple[_Role, ...]:
-        """Traces a step, to see which leaves it changes and which ones the position reads."""
-        arrays = {i: x for i, x in enumerate(first.leaves) if isinstance(x, _ARRAYS)}
-        changed: set[int] = set()
+    def _trial(self, flat: _Flat, arrays: Collection[int], point: Point) -> _Trial:
+        """Traces a step, with the leaves at the indices `arrays` as its inputs."""
+        inputs, ends = sorted(arrays), []
 
-        def step(arrays: dict[int, jax.Array]) -> tuple[dict[int, jax.Array], object]:
-            leaves = [arrays.get(index, leaf) for index, leaf in enumerate(first.leaves)]
-            position = self._position(first.rebuild(leaves)) if self._position else None
+        def step(values: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+            traced = dict(zip(inputs, values, strict=True))
+            leaves = [traced.get(index, leaf) for index, leaf in enumerate(flat.leaves)]
+            position = self._position(flat.rebuild(leaves)) if self._position else None
             batch = self.data.batch(point, 0, ())
-            after, metrics = self._stepped(first.rebuild(leaves), first.paths, batch, point)
-            # Python numbers, such as a first step count of 0, are carried if the step changes them.
-            changed.update(
-                index
-                for index, (old, new) in enumerate(zip(leaves, after, strict=True))
-                if index not in arrays and (isinstance(new, _ARRAYS) or new != old)
-            )
+            after, metrics = self._stepped(flat.rebuild(leaves), flat.paths, batch, point)
+            ends.append(after)
             read = jax.tree.leaves(metrics.get("loss", metrics) if position is None else position)
-            return {i: after[i] for i in arrays}, [x for x in read if isinstance(x, _ARRAYS)]
+            return [after.leaves[i] for i in inputs], [x for x in read if isinstance(x, _ARRAYS)]
 
-        body = jax.make_jaxpr(lambda arrays: step(arrays))(arrays)
-        # One that changes may change another, which only a trace with it as an array shows.
-        while not changed <= arrays.keys():
-            arrays |= {index: first.leaves[index] for index in changed}
-            body = jax.make_jaxpr(lambda arrays: step(arrays))(arrays)
-        order = sorted(arrays)
-        sources, reads = _jaxpr.inputs_returned(body), _jaxpr.inputs_read(body)[len(order) :]
-        roles = [_Role.FIXED] * len(first.leaves)
-        for place, index in enumerate(order):
-            # A large array that `init` computes is carried, or every step would compute it again.
-            is_computed = isinstance(arrays[index], jax.core.Tracer) and arrays[index].ndim
-            if sources[place] != place or is_computed:
-                is_read = not reads or any(place in each for each in reads)
-                moves = is_read and sources[place] != place
-                roles[index] = _Role.POSITION if moves else _Role.CARRIED
-        return tuple(roles)
+        body = jax.make_jaxpr(step)([flat.leaves[index] for index in inputs])
+        # A Python number that the step changes, such as a first count of 0, must be an input too.
+        changed = [
+            index
+            for index, (old, new) in enumerate(zip(flat.leaves, ends[0].leaves, strict=True))
+            if index not in arrays and (isinstance(new, _ARRAYS) or new != old)
+        ]
+        if changed:
+            return self._trial(flat, {*arrays, *changed}, point)
+        return _Trial(inputs, body, ends[0]._replace(leaves=flat.leaves))
+
+    def _first_trial(self, first: _Flat, point: Point) -> _Trial:
+        arrays = {index for index, leaf in enumerate(first.leaves) if isinstance(leaf, _ARRAYS)}
+        return self._trial(first, arrays, point)
 
 
-_ARRAYS = jax.Array, np.ndarray, np.generic
+def _rebuilt(carried: list[jax.Array | None], first: _Flat) -> object:
+    def fixed(leaf: object) -> object:
+        return _arrays.as_jax(leaf, "The state") if isinstance(leaf, np.ndarray) else leaf
+
+    pairs = zip(first.leaves, carried, strict=True)
+    return first.rebuild([fixed(leaf) if own is None else own for leaf, own in pairs])
+
+
+def _roles(first: _Flat, trial: _Trial) -> tuple[_Role, ...]:
+    sources = _jaxpr.inputs_returned(trial.body)
+    reads = _jaxpr.inputs_read(trial.body)[len(trial.inputs) :]
+    roles = [_Role.FIXED] * len(first.leaves)
+    for place, index in enumerate(trial.inputs):
+        leaf = first.leaves[index]
+        if sources[place] != place:
+            is_read = not reads or any(place in each for each in reads)
+            roles[index] = _Role.POSITION if is_read else _Role.CARRIED
+        elif isinstance(leaf, jax.core.Tracer) and leaf.ndim:
+            # An array that `init` computes is carried, or every step would compute it again.
+            roles[index] = _Role.CARRIED
+    return tuple(roles)
+
+
+def _check_repeats(first: _Trial, second: _Trial) -> None:
+    """One program serves all steps, so what the first step sets must not change the second."""
+
+    def operations(body: _jaxpr.Body) -> object:
+        names = [equation.primitive.name for equation in _jaxpr.equations(body)]
+        return names, [number.tobytes() for number in _jaxpr.written_numbers(body)]
+
+    is_steady = first.after.static == second.after.static
+    if not is_steady or operations(first.body) != operations(second.body):
+        raise TypeError(
+            "step changes a static part of its state, such as a field with pytree_node=False or "
+            "a model's mode, so the next step would need another program. Keep a value that "
+            "changes in an array, and call model.train() at the start of the step."
+        )
 
 
 def _nodes(tree: object, kind: type) -> list[object]:

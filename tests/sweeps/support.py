@@ -40,6 +40,12 @@ def regression(widths=(3, 7, 2), rows=12):
     return loss, *jax.tree.map(np.float32, (params, data))
 
 
+def as_a_sweep_multiplies():
+    """For references: a sweep's products are full float32, and a GPU's default is TF32."""
+    return jax.default_matmul_precision("float32")
+
+
+@as_a_sweep_multiplies()
 def by_hand(loss, params, tx, batches):
     """Each step's loss, and the last weights."""
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen
+from flax import linen, struct
 from flax.training.train_state import TrainState
 
 import optax_ada
 from optax_ada import dynamics, sweeps
 from tests.engine.support import traced
-from tests.sweeps.support import quiet_sweep, regression
+from tests.sweeps.support import as_a_sweep_multiplies, quiet_sweep, regression
 
 DATA = regression(rows=24)[2]
 GRID = {"learning_rate": [1e-3, 3e-2], "seed": [0, 4]}
@@ -107,7 +107,8 @@ def test_a_sweep_and_its_final_state_continue_as_the_users_loop(make, jit):
     init, step = make(jit)
     state, expected = init(**POINT), []
     for t in range(8):
-        state, metrics = step(state, batch_at(t))
+        with as_a_sweep_multiplies():
+            state, metrics = step(state, batch_at(t))
         expected.append(metrics["loss"])
     system = sweeps.from_step(init, step, data=DATA, batch_size=8)
     runs = quiet_sweep(system, GRID, steps=8)
@@ -116,8 +117,72 @@ def test_a_sweep_and_its_final_state_continue_as_the_users_loop(make, jit):
     own = sweeps.final_state(system, POINT, steps=5)
     assert type(own) is type(state)
     for t in range(5, 8):
-        own, metrics = step(own, batch_at(t))
+        with as_a_sweep_multiplies():
+            own, metrics = step(own, batch_at(t))
         assert metrics["loss"] == pytest.approx(float(expected[t]), rel=1e-4)
+
+
+def with_modes(starts_training):
+    """A step that leaves its model ready for evaluation."""
+    init, train = with_nnx(jit=True)
+
+    def step(state, batch):
+        if starts_training:
+            state[0].train()
+        state, metrics = train(state, batch)
+        state[0].eval()
+        return state, metrics
+
+    return init, step
+
+
+def nnx_error(state, batch):
+    return jnp.mean((state[0](batch[0]) - batch[1]) ** 2)
+
+
+@pytest.mark.slow
+def test_observers_and_the_final_state_get_the_mode_that_the_step_leaves():
+    init, step = with_modes(starts_training=True)
+    state = init(**POINT)
+    with as_a_sweep_multiplies():
+        for t in range(3):
+            state, _ = step(state, batch_at(t))
+        expected = pytest.approx(float(nnx_error(state, DATA)), rel=1e-4)
+    observe = {"error": lambda state: nnx_error(state, DATA)}
+    system = sweeps.from_step(init, step, data=DATA, batch_size=8, observe=observe)
+    assert quiet_sweep(system, GRID, steps=4)["error"].sel(POINT)[3].item() == expected
+    final = sweeps.final_state(system, POINT, steps=3)
+    with as_a_sweep_multiplies():
+        assert nnx_error(final, DATA) == expected
+
+
+@pytest.mark.slow
+def test_an_observer_in_batches_may_set_a_models_mode():
+    def evaluated(state, batch):
+        state[0].eval()
+        return nnx_error(state, batch)
+
+    observe = {
+        "parts": sweeps.in_batches(evaluated, DATA, 10),
+        "whole": lambda s: evaluated(s, DATA),
+    }
+    system = sweeps.from_step(*with_nnx(jit=True), data=DATA, batch_size=8, observe=observe)
+    runs = quiet_sweep(system, GRID, steps=3)
+    np.testing.assert_allclose(runs["parts"], runs["whole"], rtol=1e-5)
+
+
+def with_a_static_count():
+    class State(struct.PyTreeNode):
+        w: float
+        epoch: int = struct.field(pytree_node=False, default=0)
+
+    return lambda learning_rate, seed: State(1.0), lambda s, _: (State(s.w, s.epoch + 1), s.w)
+
+
+@pytest.mark.parametrize("make", [with_a_static_count, lambda: with_modes(starts_training=False)])
+def test_a_static_part_that_changes_later_steps_is_refused(make):
+    with pytest.raises(TypeError, match="step changes a static part"):
+        quiet_sweep(sweeps.from_step(*make(), data=DATA), GRID, steps=2)
 
 
 def bowl(make=optax.sgd, start=1.0):
