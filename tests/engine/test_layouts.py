@@ -15,7 +15,7 @@ from optax_ada import _jaxpr, sweeps
 from optax_ada._engine import layouts
 from optax_ada._engine.layouts import rewrites
 from tests.engine.support import lowered, traced, use_chunk
-from tests.sweeps.support import by_hand, quiet_sweep, regression
+from tests.sweeps.support import as_a_sweep_multiplies, by_hand, quiet_sweep, regression
 
 SHARED = np.random.default_rng(0).standard_normal((6, 4)).astype(np.float32)
 GRID = {"learning_rate": [1e-3, 1e-2]}
@@ -96,6 +96,7 @@ def in_layout(layout, function, xs, ks):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@as_a_sweep_multiplies()
 def test_each_layout_equals_vmap_and_single_runs(name):
     def with_gradient(x, k):
         value, pull_back = jax.vjp(lambda x: OPERATIONS[name](x, k), x)
@@ -115,6 +116,7 @@ def test_each_layout_equals_vmap_and_single_runs(name):
 
 @settings(max_examples=12)
 @given(st.data())
+@as_a_sweep_multiplies()
 def test_a_rewritten_convolution_and_its_gradients_equal_xlas(data):
     def draw(least, most):
         return tuple(data.draw(st.integers(least, most)) for _ in range(rank))

@@ -10,7 +10,7 @@ import pytest
 from optax import contrib
 
 from optax_ada import sweeps
-from tests.sweeps.support import quiet_sweep
+from tests.sweeps.support import as_a_sweep_multiplies, quiet_sweep
 
 START = {"w": np.float32([[1, -2], [0.5, 3]])}
 
@@ -56,6 +56,7 @@ BUILT = {
 }
 
 
+@as_a_sweep_multiplies()
 def by_hand(name, tx, steps):
     @jax.jit
     def step(params, state):

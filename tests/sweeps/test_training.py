@@ -12,7 +12,13 @@ import optax_ada
 from optax_ada import sweeps
 from tests import digits
 from tests.engine.support import traced, use_chunk
-from tests.sweeps.support import by_hand, counted_compiles, quiet_sweep, regression
+from tests.sweeps.support import (
+    as_a_sweep_multiplies,
+    by_hand,
+    counted_compiles,
+    quiet_sweep,
+    regression,
+)
 
 RATES = [1e-3, 1e-2]
 GRID = {"learning_rate": RATES}
@@ -70,7 +76,8 @@ def test_seeds_minibatches_and_held_out_loss(batch_size):
     losses, weights = by_hand(digits.network_loss, start, tx, batches)
     run = runs.sel(learning_rate=1e-3, seed=5, b2=0.99)
     np.testing.assert_allclose(run["loss"][:2], losses[::10], rtol=1e-4)
-    np.testing.assert_allclose(run["held_out"][2], digits.network_loss(weights, held_out), 1e-4)
+    with as_a_sweep_multiplies():
+        np.testing.assert_allclose(run["held_out"][2], digits.network_loss(weights, held_out), 1e-4)
 
 
 def test_epochs_are_fresh_shuffles():
@@ -131,7 +138,8 @@ def test_nnx_model_with_batch_statistics_and_dropout():
     model = build()
     optimizer = nnx.Optimizer(model, optax.sgd(RATES[1]), wrt=nnx.Param)
     for step in range(4):
-        value, grads = nnx.value_and_grad(lambda model: jnp.mean(model(inputs) ** 2))(model)
+        with as_a_sweep_multiplies():
+            value, grads = nnx.value_and_grad(lambda model: jnp.mean(model(inputs) ** 2))(model)
         optimizer.update(model, grads)
         np.testing.assert_allclose(runs["loss"][1, step], value, rtol=1e-5)
 
@@ -277,7 +285,8 @@ def test_lookahead_equals_the_loop_in_optaxs_manual(paired):
 
     state = tx.init(pair)
     for _ in range(8):
-        pair, state = step(pair, state)
+        with as_a_sweep_multiplies():
+            pair, state = step(pair, state)
     final = sweeps.final_state(system, {"learning_rate": 0.01}, steps=8).params
     chex.assert_trees_all_close(final, pair if paired else pair.fast, atol=1e-5)
 
