@@ -90,32 +90,39 @@ def _xla_options(platform: str, mostly_shared: bool) -> dict[str, Any]:
 
 
 class Program:
-    """A system compiled for one chunk size on one kind of device."""
+    """A system compiled for one chunk size on one kind of device.
+
+    Attributes:
+        lane: The shape and type of each array that one lane holds.
+        varies: For each of those, whether it differs between lanes.
+        held: The shape and type of each on the device, for the whole chunk.
+        record: The shape and type of each array of one record.
+    """
 
     def __init__(self, traced: Traced, shape: Shape):
         # The trace itself is not held, so that it and its programs go when the system does.
         sharing, self._cost = traced.shared(shape.by_seed, shape.chained)
-        self._lane, self._cpu = traced.lane, traced.platform == "cpu"
-        self._varies = True, *sharing.state
+        self.lane, self.on_cpu = traced.lane, traced.platform == "cpu"
+        self.varies = True, *sharing.state
         self._inputs = jax.tree.leaves(traced.point), jax.tree.leaves(traced.settings)
-        self._record = jax.tree.leaves(traced.record)
+        self.record = jax.tree.leaves(traced.record)
         self.chunk, (_, elements, shared) = shape.chunk, self._cost.step
         mostly_shared = shared > self.chunk * elements and not self._cost.is_small
         self.options = _xla_options(traced.platform, mostly_shared)
-        buffer = _CPU_BUFFER_BYTES if self._cpu else _GPU_BUFFER_BYTES
-        records = min(max(buffer // (self.chunk * max(nbytes(self._record), 1)), 1), _MOST_RECORDS)
+        buffer = _CPU_BUFFER_BYTES if self.on_cpu else _GPU_BUFFER_BYTES
+        records = min(max(buffer // (self.chunk * max(nbytes(self.record), 1)), 1), _MOST_RECORDS)
         self._page = []
         if traced.feed:
             length = feeding.page_length(traced.feed)
             records = min(records, length)
             self._page = [((length, *x.shape), x.dtype) for x in jax.tree.leaves(traced.feed.batch)]
         layout = layouts.choose(traced.functions, traced.platform, self.chunk, self._cost.is_small)
-        self._held = [
+        self.held = [
             (layout.shape(leaf.shape) if varies else leaf.shape, leaf.dtype)
-            for leaf, varies in zip(self._lane, self._varies, strict=True)
+            for leaf, varies in zip(self.lane, self.varies, strict=True)
         ]
         capacity = Capacity(min(shape.turns, records), records)
-        self._loop = Loop(traced.functions, layout, sharing, capacity, shape.blocks, shape.chained)
+        self.loop = Loop(traced.functions, layout, sharing, capacity, shape.blocks, shape.chained)
         self._compiled: dict[jax.Device, futures.Future[jax.stages.Compiled]] = {}
         self._paces: dict[Schedule, Pace] = {}
 
@@ -128,9 +135,9 @@ class Program:
                 _QUICK_OPERATIONS / (operations + 1),
             )
             # The trace does not say how long a while loop or a callback takes.
-            foreseen = self._loop.functions.are_predictable
+            foreseen = self.loop.functions.are_predictable
             self._paces[schedule] = Pace(
-                schedule, self._loop.capacity, int(guess) if foreseen else 1
+                schedule, self.loop.capacity, int(guess) if foreseen else 1
             )
         return self._paces[schedule]
 
@@ -141,12 +148,12 @@ class Program:
         def spec(shape: tuple[int, ...], dtype: chex.ArrayDType) -> Any:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-        loop, (point, shared) = self._loop, self._inputs
+        loop, (point, shared) = self.loop, self._inputs
         consts = [
             [spec(_jaxpr.shape_of(var), _jaxpr.dtype_of(var)) for var in function.body.constvars]
             for function in loop.functions
         ]
-        first, *state = (spec(*each) for each in self._held)
+        first, *state = (spec(*each) for each in self.held)
         return jax.jit(loop.advance, donate_argnums=1).trace(
             consts,
             Lanes(first, state),
@@ -163,7 +170,7 @@ class Program:
             self._compiled[device] = _compiler.submit(
                 self.trace(device).lower().compile, self.options
             )
-        consts = self._loop.functions.consts_on(device)
+        consts = self.loop.functions.consts_on(device)
         shared = jax.tree.leaves(shared)
         return Placed(self, device, self._compiled[device], consts, shared)
 
@@ -179,14 +186,14 @@ class Placed(NamedTuple):
 
     def enter(self, rows: np.ndarray | None) -> Lanes:
         """Puts lanes on the device. Blank ones count as diverged, so that even a chain inits."""
-        program, layout = self.program, self.program._loop.layout
+        program, layout = self.program, self.program.loop.layout
         if rows is not None:
-            leaves = zip(unpacked(rows, program._lane), program._varies, strict=True)
+            leaves = zip(unpacked(rows, program.lane), program.varies, strict=True)
             first, *state = self._sent([layout.enter(x) if own else x[0] for x, own in leaves])
-        elif program._cpu:
-            first, *state = (np.zeros(*each) for each in program._held)
+        elif program.on_cpu:
+            first, *state = (np.zeros(*each) for each in program.held)
         else:
-            first, *state = (jnp.zeros(*each, device=self.device) for each in program._held)
+            first, *state = (jnp.zeros(*each, device=self.device) for each in program.held)
         return Lanes(first, state)
 
     def leave(self, lanes: Lanes) -> np.ndarray:
@@ -194,16 +201,16 @@ class Placed(NamedTuple):
         program, arrays = self.program, map(to_host, (lanes.diverged_at, *lanes.state))
         return packed(
             [
-                program._loop.layout.leave(x)
+                program.loop.layout.leave(x)
                 if own
                 else np.broadcast_to(x, (program.chunk, *x.shape))
-                for x, own in zip(arrays, program._varies, strict=True)
+                for x, own in zip(arrays, program.varies, strict=True)
             ]
         )
 
     def points(self, values: Arrays) -> list[chex.Array]:
         """The traced values of some turns, as the program takes them."""
-        shape = self.program._loop.capacity.turns, self.program.chunk
+        shape = self.program.loop.capacity.turns, self.program.chunk
         axes = [np.resize(axis, shape) for axis in jax.tree.leaves(values)]
         return self._sent(axes)
 
@@ -238,17 +245,17 @@ class Placed(NamedTuple):
         shape = turns, columns.stop - columns.start, self.program.chunk
         records = [
             self._first(buffer, turns * shape[1]).reshape(*shape, *spec.shape).swapaxes(1, 2)
-            for buffer, spec in zip(buffers, self.program._record, strict=True)
+            for buffer, spec in zip(buffers, self.program.record, strict=True)
         ]
         return Advanced(lanes, records, self._first(outcomes, turns))
 
     def _sent(self, arrays: list[np.ndarray]) -> list[Any]:
         """A program on a CPU takes NumPy's arrays faster than `device_put` does."""
-        return arrays if self.program._cpu else jax.device_put(arrays, self.device)
+        return arrays if self.program.on_cpu else jax.device_put(arrays, self.device)
 
     def _first(self, buffer: jax.Array, rows: int) -> np.ndarray:
         """The first rows of a buffer, on the host."""
-        if not self.program._cpu and rows < len(buffer) // 2:
+        if not self.program.on_cpu and rows < len(buffer) // 2:
             # Each length is compiled, so only powers of two are cut out.
             buffer = buffer[: power_of_two_within(2 * rows - 1) if rows else 0]
         return to_host(buffer)[:rows]
