@@ -25,7 +25,7 @@ from optax_ada._engine.request import (
 )
 from optax_ada._engine.settings import engine_settings, hardware, matmul_precision
 from optax_ada._engine.states import States
-from optax_ada._engine.store import AnotherSweepError, digest, replacing
+from optax_ada._engine.store import AnotherSweepError, digest, replacing, stored_request
 
 __all__ = [
     "CHECKSUMMED",
@@ -58,6 +58,7 @@ __all__ = [
     "replacing",
     "run",
     "settled",
+    "stored_request",
     "trace",
     "typed_key",
 ]

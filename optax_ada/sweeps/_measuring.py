@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
@@ -157,13 +156,8 @@ def _current_folder(folder: _results.Folder | None, purpose: str) -> _results.Fo
     if folder is None:
         return None
     path = Path(folder).expanduser()
-    try:
-        stored = json.loads((path / "sweep.json").read_bytes())["request"]["purpose"]
-        name = stored.split()[0]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        # The engine starts a new folder, or says what is wrong with this one.
-        return folder
-    if stored == purpose or name != purpose.split()[0]:
+    stored, name = str(_engine.stored_request(path).get("purpose", "")), purpose.split()[0]
+    if stored == purpose or stored.partition(" ")[0] != name:
         return folder
     subfolder = path / purpose.replace(" ", "-")
     if not subfolder.exists():

@@ -31,6 +31,18 @@ def search_of_choices(folder, **options):
     return sweeps.tune(system, space, **usual | options)
 
 
+def sweep_of_seeds(folder, inputs):
+    data = inputs, DATA[1]
+    system = sweeps.training(squared_error, np.zeros(3), optax.sgd, data=data, batch_size=8)
+    grid = {"learning_rate": [1e-3, 1e-2, 1e-1], "seed": [5, 2]}
+    return sweeps.sweep(system, grid, steps=100, progress=False, resume_dir=folder)
+
+
+def on_disk(inputs=INPUTS):
+    np.save("inputs.npy", inputs)
+    return np.load("inputs.npy", mmap_mode="r")
+
+
 def sweep_in(dtype, folder, optimizer, scale=1.0, **options):
     weights, data = jnp.ones(3, dtype), (DATA[0], np.float32(scale) * DATA[1])
     system = sweeps.training(squared_error, weights, optimizer, data=data)

@@ -203,3 +203,22 @@ def test_an_old_folder_of_small_optimizer_state_continues(tmp_path, name, dtype)
     optimizer = functools.partial(optax_ada.amsgrad, state_dtype=dtype)
     runs = old_folders.sweep_in(jnp.float32, tmp_path / f"{name}-state", optimizer)
     xr.testing.assert_allclose(runs, xr.load_dataset(tmp_path / f"{name}-state.nc"), rtol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*may differ in rounding")
+def test_a_stored_folder_of_streamed_seeds_continues(tmp_path, monkeypatch):
+    monkeypatch.setattr("optax_ada.sweeps._results.VERSION", "a later one")
+    shutil.unpack_archive(STORED / "resume-v3.zip", folder := tmp_path / "runs")
+    runs = functools.partial(old_folders.sweep_of_seeds, folder)
+    refused(folder, lambda: runs(old_folders.on_disk(old_folders.INPUTS + 1)), "another sweep")
+    expected = old_folders.sweep_of_seeds(None, old_folders.INPUTS)
+    xr.testing.assert_allclose(runs(old_folders.on_disk()), expected, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*may differ in rounding")
+def test_an_old_folder_of_a_memmap_names_the_cause_and_its_remedy_works(tmp_path):
+    shutil.unpack_archive(STORED / "resume-memmap-v2.zip", folder := tmp_path / "runs")
+    runs, inputs = functools.partial(old_folders.sweep_of_seeds, folder), old_folders.on_disk()
+    refused(folder, lambda: runs(inputs), r"data in memory.*np\.asarray")
+    expected = old_folders.sweep_of_seeds(None, inputs)
+    xr.testing.assert_allclose(runs(np.asarray(inputs)), expected, rtol=1e-4)

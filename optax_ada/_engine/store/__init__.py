@@ -3,5 +3,6 @@
 from optax_ada._engine.store.files import replacing
 from optax_ada._engine.store.folder import AnotherSweepError, opened
 from optax_ada._engine.store.identity import Identity, digest
+from optax_ada._engine.store.manifest import stored_request
 
-__all__ = ["AnotherSweepError", "Identity", "digest", "opened", "replacing"]
+__all__ = ["AnotherSweepError", "Identity", "digest", "opened", "replacing", "stored_request"]

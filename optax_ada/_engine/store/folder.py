@@ -11,7 +11,7 @@ import numpy as np
 from optax_ada._engine.plan import Plan
 from optax_ada._engine.request import Series, Store
 from optax_ada._engine.store import files, manifest, probes, replay
-from optax_ada._engine.store.identity import Identity
+from optax_ada._engine.store.identity import STREAMED, Identity
 from optax_ada._engine.store.journal import Journal
 from optax_ada._engine.store.lock import Lock
 from optax_ada._engine.store.manifest import Manifest
@@ -58,7 +58,14 @@ class Folder:
             # Folders from 0.2 and before do not say which columns form a table.
             asked = self._request
             stored = {"tables": asked["tables"]} | self._stored.request
-            if differing := [key for key in asked | stored if asked.get(key) != stored.get(key)]:
+            differing = [key for key in asked | stored if asked.get(key) != stored.get(key)]
+            if differing == [STREAMED] and STREAMED in asked:
+                raise ValueError(
+                    f"The runs in {path} had their data in memory, as all runs did before "
+                    "optax-ada 0.3, and this call streams it. To continue them, wrap each array "
+                    "on disk in np.asarray(...). Otherwise use another resume_dir."
+                )
+            if differing:
                 raise self._another_sweep(*differing)
 
     def plans(self, proposed: Sequence[Plan]) -> list[Plan] | None:

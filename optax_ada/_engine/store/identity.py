@@ -18,6 +18,8 @@ from optax_ada._engine.request import Recorder, Request
 from optax_ada._engine.results import Results
 from optax_ada._engine.tracing import Traced
 
+STREAMED = "streamed data"
+
 # JAX's own rules use these, and differently in each version.
 _COMMON_NUMBERS = {0, 0.5, 1, 2, np.inf}
 
@@ -43,6 +45,7 @@ class Identity:
             "lead-in": schedule.lead_in,
             "first step": schedule.start,
             "kept step": self.asked.keep_at,
+            STREAMED: any(traced.feed for traced in self.traces),
             "settings": [leaf.item() for leaf in jax.tree.leaves(self.asked.settings)],
         }
         return {

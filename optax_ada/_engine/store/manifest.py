@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optax_ada._engine.store import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = "sweep.json"
 
 
@@ -64,6 +64,11 @@ def read(folder: Path) -> Manifest:
             "with this sweep. Restore the file, or use another resume_dir."
         ) from error
     raise ValueError(f"{folder} was written by a later optax-ada: upgrade to open it.")
+
+
+def stored_request(folder: Path) -> dict[str, object]:
+    """What the sweep in `folder` was asked for. It is empty if none was begun there."""
+    return read(folder).request if (folder / FILE).exists() else {}
 
 
 def _count(value: int) -> int:
