@@ -246,10 +246,12 @@ def test_a_folder_from_0_2_continues(tmp_path, name, tune, trials, more):
     pd.testing.assert_frame_equal(found[: len(expected)], expected, rtol=1e-4)
 
 
-def test_a_stored_search_continues(tmp_path):
+def test_a_stored_search_continues(tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / "tune-0.3.0.zip", tmp_path)
     options = {"keep": "best", "every": 3, "first": [{"momentum": 0}]}
     found = old_folders.search_in_batches(tmp_path, **options)
+    # The folder's own rounds count, and these gave them.
+    monkeypatch.setattr("optax_ada.sweeps._tuning.ladder._DIVISION", (0.5, 4, 8))
     xr.testing.assert_allclose(
         found.curves, old_folders.search_in_batches(None, **options).curves, rtol=1e-3
     )

@@ -52,7 +52,7 @@ def tune(
 ) -> Tuning[State]:
     """Finds the point of `space` with the best `metric`, and returns it with its trained state.
 
-    Half of the trials cover the space evenly, and the rest go to rounds around the best so far.
+    The first trials cover the space evenly, and the rest go to rounds around the best so far.
     In each round most trials are stopped early. Some run to the end whatever their early scores,
     so that a slow starter can win.
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LATER_ROUNDS = 4
-_LEAST_IN_A_ROUND = 8
+# The share of the trials that go around the best so far, the most rounds that they form, and the
+# fewest trials in such a round. A folder from 0.2 was planned with the second set.
+_DIVISION, _DIVISION_OF_0_2 = (0.7, 6, 6), (0.5, 4, 8)
 # The share of the steps at which each rung ends, and the share of a round's trials that climb it.
 _EXPLORING = (1 / 9, 1), (1 / 3, 1 / 4), (1, 1 / 8)
 _AROUND_THE_BEST = (1 / 9, 1), (1 / 3, 1 / 2), (1, 1 / 4)
@@ -33,11 +34,13 @@ class Round(NamedTuple):
     explores: bool
 
 
-def rounds(trials: int, earlier: Sequence[Round] = ()) -> list[Round]:
-    """The `earlier` rounds, and more up to `trials` in all. About half of all trials explore."""
+def rounds(trials: int, earlier: Sequence[Round] = (), is_old: bool = False) -> list[Round]:
+    """The `earlier` rounds, and more up to `trials` in all."""
+    share, most, least = _DIVISION_OF_0_2 if is_old else _DIVISION
     added = trials - sum(each.trials for each in earlier)
-    around = min(added, trials // 2 - sum(each.trials for each in earlier if not each.explores))
-    later = min(_LATER_ROUNDS, max(around, 0) // _LEAST_IN_A_ROUND)
+    owed = int(share * trials) - sum(each.trials for each in earlier if not each.explores)
+    around = min(added, max(owed, 0))
+    later = min(most, around // least)
     each = around // later if later else 0
     new = [Round(added - later * each, True), *[Round(each, False)] * later]
     return [*earlier, *(each for each in new if each.trials)]

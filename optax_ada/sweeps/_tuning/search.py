@@ -112,7 +112,7 @@ class Search(Generic[State]):
         earlier = len(plan.rounds)
         plan.rounds = ladder.rounds(trials, plan.rounds)
         if self._folder.lacks_a_plan:
-            old = ladder.rounds(options.trials_so_far)
+            old = ladder.rounds(options.trials_so_far, is_old=True)
             plan.rounds, plan.old_rounds = ladder.rounds(trials, old), len(old)
         elif not stored and space.size(space.sides) <= options.trials and trials:
             # All points fit into one round. It stops few of them, as a later round does.
