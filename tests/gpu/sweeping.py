@@ -44,7 +44,9 @@ def planned_for_h100():
     """The engine plans for an H100. Its programs are compiled into this list, and never run."""
     seen = {}
 
-    def compile_only(goals, *_):
+    def compile_only(goals, saver, progress):
+        if progress:
+            progress(1)
         for task in goals:
             task.group.results.diverged_at[...] = -1
         for group in {task.group for task in goals if task.group.program not in seen}:
