@@ -159,7 +159,7 @@ class _OwnStep(Trainer[_Carried]):
         trial = self._first_trial(first, point)
         if sets_static := trial.after.static != first.static:
             _check_repeats(trial, self._trial(trial.after, trial.inputs, point))
-        roles = _roles(first, trial)
+        roles = _roles(first, trial, self._drawn_anew(first, point))
         pairs = zip(first.leaves, roles, strict=True)
         leaves = [None if role is _Role.FIXED else leaf for leaf, role in pairs]
         return _Carried(_arrays.as_jax(leaves, "The state"), roles, sets_static)
@@ -200,6 +200,13 @@ class _OwnStep(Trainer[_Carried]):
     def _first(self, point: Point) -> _Flat:
         return _Flat.of(self._init.function(**self._init.share(point)))
 
+    def _drawn_anew(self, first: _Flat, point: Point) -> set[int]:
+        """The leaves that differ at each call of `init`, as those from `np.random` do."""
+        kinds = np.ndarray, np.generic, float
+        on_host = {i: x for i, x in enumerate(first.leaves) if isinstance(x, kinds)}
+        again = self._first(point).leaves if on_host else []
+        return {i for i, x in on_host.items() if not (x is again[i] or np.array_equal(x, again[i]))}
+
     def _stepped(
         self, state: object, paths: list[str], batch: Batch, point: Point
     ) -> tuple[_Flat, Observables]:
@@ -219,7 +226,7 @@ class _OwnStep(Trainer[_Carried]):
         """Traces a step, with the leaves at the indices `arrays` as its inputs."""
         inputs, ends = sorted(arrays), []
 
-        def step(values: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        def step(values: list[jax.Array]) -> tuple[list[jax.Array], object]:
             traced = dict(zip(inputs, values, strict=True))
             leaves = [traced.get(index, leaf) for index, leaf in enumerate(flat.leaves)]
             position = self._position(flat.rebuild(leaves)) if self._position else None
@@ -253,19 +260,26 @@ def _rebuilt(carried: list[jax.Array | None], first: _Flat) -> object:
     return first.rebuild([fixed(leaf) if own is None else own for leaf, own in pairs])
 
 
-def _roles(first: _Flat, trial: _Trial) -> tuple[_Role, ...]:
+def _roles(first: _Flat, trial: _Trial, drawn_anew: set[int]) -> tuple[_Role, ...]:
     sources = _jaxpr.inputs_returned(trial.body)
     reads = _jaxpr.inputs_read(trial.body)[len(trial.inputs) :]
-    roles = [_Role.FIXED] * len(first.leaves)
+    # A fixed leaf comes from `init` in each trace, so it must be the same each time, and cheap.
+    roles = [
+        _Role.CARRIED if index in drawn_anew or _is_computed_array(leaf) else _Role.FIXED
+        for index, leaf in enumerate(first.leaves)
+    ]
     for place, index in enumerate(trial.inputs):
-        leaf = first.leaves[index]
         if sources[place] != place:
             is_read = not reads or any(place in each for each in reads)
             roles[index] = _Role.POSITION if is_read else _Role.CARRIED
-        elif isinstance(leaf, jax.core.Tracer) and leaf.ndim:
-            # An array that `init` computes is carried, or every step would compute it again.
-            roles[index] = _Role.CARRIED
     return tuple(roles)
+
+
+def _is_computed_array(leaf: object) -> bool:
+    """A single number is left out, so that a warm start renews a rate that the state holds."""
+    if not isinstance(leaf, jax.core.Tracer):
+        return False
+    return leaf.ndim > 0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _check_repeats(first: _Trial, second: _Trial) -> None:

@@ -247,6 +247,22 @@ def test_a_frozen_part_of_the_state_is_not_carried_by_each_run():
     assert (w, rate) == (-2, 0.5) and np.array_equal(backbone, frozen)
 
 
+@pytest.mark.parametrize(
+    ("draw", "read"),
+    [
+        (lambda rng: rng.standard_normal(3), jnp.sum),
+        (lambda rng: rng.standard_normal(), jnp.sum),
+        (lambda rng: jax.random.key(rng.integers(999)), jax.random.uniform),
+    ],
+)
+def test_a_frozen_leaf_from_numpys_generator_is_drawn_once(draw, read):
+    rng = np.random.default_rng(0)
+    system = sweeps.from_step(lambda rate: draw(rng), lambda x: (x, read(x)), observe={"x": read})
+    runs = quiet_sweep(system, {"rate": [0.1, 0.2]}, steps=1)
+    final = read(sweeps.final_state(system, {"rate": 0.1}, steps=1))
+    np.testing.assert_allclose([runs["loss"][0, 0], runs["x"][0, 0]], final, rtol=1e-6)
+
+
 def test_a_plain_system_with_such_a_state_points_here():
     init, step = bowl()
     system = sweeps.System(init, lambda state, t, **_: (step(state)[0], {}))
