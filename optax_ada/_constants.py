@@ -40,7 +40,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def on_device(array: np.ndarray | jax.Array, device: jax.Device) -> jax.Array:
-    """`array` on `device`, sent only once. Keep `array` for as long as the result."""
+    """`array` on `device`, sent only once. It is known by its id, so keep it as long as this."""
     if (placed := _placed.get((id(array), device))) is None:
         placed = _placed[id(array), device] = jax.device_put(array, device)
     return placed

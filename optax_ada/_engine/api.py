@@ -47,9 +47,10 @@ def run(
             identity = store.Identity(request, recorder, traces, arrays, known)
             folder = stack.enter_context(store.opened(resume, identity)) if resume else None
         stored = folder.plans(plans) if folder else None
+        plans = stored or plans
         if shared:
             processes.check_same([identity.request, identity.program])
-        plans = processes.agreed(stored or plans, bool(stored)) if shared else stored or plans
+            plans = processes.agreed(plans, bool(stored))
         planned = [
             each
             for group, kept, traced, own in zip(groups, arrays.kept, traces, plans, strict=True)

@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 
 from optax_ada._engine.iteration import State
 
+Leaves = list[jax.Array]
+
 # A state may start as a Python int or a scalar, and take its type from the first steps.
 _MOST_TYPE_CHANGES = 3
 

@@ -17,12 +17,12 @@ from jax import lax
 
 from optax_ada import _jaxpr
 from optax_ada._engine.layouts import Functions, Layout
+from optax_ada._engine.leaves import Leaves
 from optax_ada._engine.pace import Capacity
 from optax_ada._engine.request import NEVER
 from optax_ada._engine.sharing import Sharing
 
 Carry = TypeVar("Carry")
-Leaves = list[jax.Array]
 
 
 class Lanes(NamedTuple):
@@ -146,7 +146,8 @@ class _Turn:
         # The position is checked only when a run ends, so that no result depends on the pace.
         (finite,) = self._call(functions.ends_finite, lanes.state, sharing.state)
         outcome = _marked(lanes.diverged_at, finite | (count.stop < count.steps), count.stop)
-        # The next run of a chain must know of it. A run that is continued later must not.
+        # A chain's next run starts afresh if this check failed. Other lanes do not keep its result,
+        # because a run that is continued later has not ended here.
         diverged_at = outcome if self.loop.chained else lanes.diverged_at
         return _Recording(Lanes(diverged_at, lanes.state), buffers, slot), outcome
 

@@ -22,7 +22,7 @@ _CACHED_ELEMENTS = 12_000
 _CPU_MEMORY = 2**29
 # Starting an operation takes about as long as computing this many of its elements.
 _CPU_START, _GPU_START = 300, 10**6
-# Lanes are added until their own work is this many times the work that they share.
+# Where lanes share work, a chunk grows until their own work is this many times as much.
 _OWN_OVER_SHARED = 4
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
 

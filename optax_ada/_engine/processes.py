@@ -29,8 +29,6 @@ def check_same(description: object) -> None:
 
 def agreed(plans: Sequence[Plan], stored: bool) -> list[Plan]:
     """Hosts may differ in cores or memory. A plan from a folder wins, or else the first host's."""
-    if jax.process_count() == 1:
-        return list(plans)
     own = np.array([[stored, plan.chunk, plan.depth, plan.by_seed] for plan in plans], np.int32)
     offers = multihost_utils.process_allgather(own)
     from_folders = offers[offers[:, 0, 0] > 0]
@@ -51,8 +49,7 @@ def together() -> Iterator[None]:
     """If the body raises in one process, the others raise too, and do not wait for it forever."""
 
     def any_failed(failed: bool) -> bool:
-        several = jax.process_count() > 1
-        return several and bool(multihost_utils.process_allgather(np.array(failed)).any())
+        return bool(multihost_utils.process_allgather(np.array(failed)).any())
 
     try:
         yield
@@ -69,8 +66,6 @@ def is_own(task: Task) -> bool:
 
 def gather(results: Results, tasks: Sequence[Task]) -> None:
     """Gives every process the rows that the others filled."""
-    if jax.process_count() == 1:
-        return
     owners = np.zeros(len(results.diverged_at), np.int32)
     for task in tasks:
         owners[task.rows] = task.number % jax.process_count()

@@ -28,7 +28,7 @@ class Saver(Protocol):
     """Where progress is saved."""
 
     def save(self, task: Task) -> float:
-        """Returns the seconds that saving less often would have spared."""
+        """Returns the seconds that every save costs, however little is new."""
 
     def stay_open_for(self, worker: "futures.Future[None]") -> None:
         """After Ctrl-C, a worker may still be saving when the call has returned."""

@@ -14,12 +14,11 @@ from optax_ada import _jaxpr
 from optax_ada._engine import layouts
 from optax_ada._engine.cost import Cost
 from optax_ada._engine.iteration import SEED, Iteration, Point, State, Step, Stepped, typed_key
-from optax_ada._engine.leaves import cast, fitted, is_key, nbytes, raw, steady_types
+from optax_ada._engine.leaves import Leaves, cast, fitted, is_key, nbytes, raw, steady_types
 from optax_ada._engine.meshes import without_mesh
 from optax_ada._engine.settings import trace_settings
 from optax_ada._engine.sharing import Sharing
 
-Leaves = list[jax.Array]
 Specs = Mapping[str, ShapeDtypeStruct]
 
 _traces: "weakref.WeakKeyDictionary[Iteration, dict[Hashable, Traced]]" = (

@@ -34,7 +34,7 @@ def as_jax(tree: Tree, name: str = "An array") -> Tree:
 
     def converted(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
         if isinstance(leaf, np.ndarray) or is_on_disk(leaf):
-            # A new array: JAX remembers how it rounded an old one, even in 64-bit mode.
+            # NumPy converts it, since JAX would reuse a 32-bit conversion in 64-bit mode.
             leaf = narrowed(
                 np.asarray(leaf), spec_of(leaf).dtype, name + jax.tree_util.keystr(path)
             )

@@ -35,7 +35,7 @@ def adapted(
         )
     forms = _adapted.setdefault(system, {})
     if key not in forms:
-        # Of a copy, so that the entry does not keep its own key alive.
+        # The form refers to a copy. If it referred to `system`, the weak entry would never go.
         forms[key] = adapt(copy.copy(system))
     return forms[key]
 

@@ -1,4 +1,4 @@
-"""What `dynamics`, `plot` and `study` use of this room, beside its public names."""
+"""What `dynamics`, `plot` and `study` use of `sweeps`, beside its public names."""
 
 from optax_ada._engine import matmul_precision
 from optax_ada.sweeps._arrays import as_jax

@@ -7,7 +7,7 @@ traced with its real shapes, so masks and optimizers that read shapes are unaffe
 from optax_ada._engine.layouts.functions import Functions
 from optax_ada._engine.layouts.lanes_first import LanesFirst
 from optax_ada._engine.layouts.lanes_last import LEAST_VECTOR, LanesLast, suits_lanes_last
-from optax_ada._engine.layouts.vmap import Layout, Vmap
+from optax_ada._engine.layouts.vmap import Vmap
 
 __all__ = [
     "LEAST_VECTOR",
@@ -19,6 +19,8 @@ __all__ = [
     "choose",
     "suits_lanes_last",
 ]
+
+Layout = Vmap | LanesFirst | LanesLast
 
 
 def choose(functions: Functions, platform: str, chunk: int, is_small: bool) -> Layout:

@@ -16,7 +16,8 @@ from jax import lax
 
 from optax_ada import _jaxpr
 from optax_ada._engine.layouts.operations import ELEMENTWISE, INLINED
-from optax_ada._engine.layouts.vmap import Leaves, Vmap
+from optax_ada._engine.layouts.vmap import Vmap
+from optax_ada._engine.leaves import Leaves
 from optax_ada._jaxpr import Equation, bind
 
 _REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})

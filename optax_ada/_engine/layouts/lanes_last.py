@@ -17,7 +17,8 @@ from jax import lax
 
 from optax_ada import _jaxpr
 from optax_ada._engine.layouts.operations import ELEMENTWISE, INLINED
-from optax_ada._engine.layouts.vmap import Array, Leaves
+from optax_ada._engine.layouts.vmap import Array
+from optax_ada._engine.leaves import Leaves
 from optax_ada._jaxpr import Equation, bind, dtype_of, shape_of
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]

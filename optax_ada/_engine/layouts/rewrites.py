@@ -33,7 +33,7 @@ def apply(function: _jaxpr.Function, platform: str) -> _jaxpr.Function:
 
 
 def _compiles_data_in(body: _jaxpr.Body) -> bool:
-    """What an inner jit closes over would be compiled in. Retracing makes it an argument."""
+    """Whether an inner jit closes over large arrays. Retracing makes them arguments instead."""
     inner = (each for equation in _jaxpr.equations(body) for each in _jaxpr.bodies(equation))
     return any(nbytes(_jaxpr.consts_of(each)) >= LARGE_BYTES for each in inner)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,56 +10,31 @@ import numpy as np
 from jax import lax
 
 from optax_ada import _jaxpr
+from optax_ada._engine.leaves import Leaves
 
-Leaves = list[jax.Array]
 Array = TypeVar("Array", jax.Array, np.ndarray)
-
-
-class Layout(Protocol):
-    """How the arrays of a chunk of runs lie in memory."""
-
-    @property
-    def chunk(self) -> int: ...
-
-    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape that holds an array of `shape` for each lane."""
-
-    def enter(self, array: np.ndarray) -> np.ndarray:
-        """Takes an array of shape (chunk, ...) into the layout."""
-
-    def leave(self, array: Array) -> Array:
-        """Gives an array back with shape (chunk, size), or (chunk,) for a scalar."""
-
-    def spread(self, flags: jax.Array, like: jax.Array) -> jax.Array:
-        """Broadcasts one flag for each lane to the shape of `like`."""
-
-    def evaluate(
-        self,
-        function: _jaxpr.Function,
-        consts: Sequence[jax.Array],
-        args: Leaves,
-        args_vary: Sequence[bool],
-        results_vary: Sequence[bool],
-    ) -> Leaves:
-        """Calls `function` in each lane. An array that does not vary is plain, with no lanes."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Vmap:
-    """Holds each array with a first axis of lanes."""
+    """Holds each array with a first axis of lanes. The other layouts have the same methods."""
 
     chunk: int
 
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that holds an array of `shape` for each lane."""
         return (self.chunk, *shape)
 
     def enter(self, array: np.ndarray) -> np.ndarray:
+        """Takes an array of shape (chunk, ...) into the layout."""
         return array.reshape(self.shape(array.shape[1:]))
 
     def leave(self, array: Array) -> Array:
+        """Gives an array back with shape (chunk, size), or (chunk,) for a scalar."""
         return array.reshape(self.chunk, array.size // self.chunk) if array.ndim > 1 else array
 
     def spread(self, flags: jax.Array, like: jax.Array) -> jax.Array:
+        """Broadcasts one flag for each lane to the shape of `like`."""
         return lax.broadcast_in_dim(flags, like.shape, (0,))
 
     def evaluate(
@@ -70,6 +45,7 @@ class Vmap:
         args_vary: Sequence[bool],
         results_vary: Sequence[bool],
     ) -> Leaves:
+        """Calls `function` in each lane. An array that does not vary has no axis of lanes."""
         return self._in_each_lane(
             lambda *lane: function(consts, *lane), args, args_vary, results_vary
         )

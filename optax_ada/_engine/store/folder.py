@@ -134,7 +134,7 @@ class Folder:
         }
         if stored.system != identity.program and not changed and stored.data:
             raise self._another_sweep(_SYSTEM)
-        # Other versions trace the same system into another program, so there other evidence counts.
+        # Other versions trace the same system into another program, so its digest proves nothing.
         doubt = None
         if identity.calls_python and self._has_runs():
             doubt = "the system calls back into Python, and that code cannot be compared"

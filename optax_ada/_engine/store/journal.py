@@ -33,7 +33,7 @@ class Journal:
         self._clocks, self._log_bytes, self._checksum = [0], 0, 0
 
     def save(self) -> float:
-        """Returns the seconds spent on what every save writes again, which the log is not."""
+        """Returns the seconds spent on the npz, which each save rewrites. The log only grows."""
         task = self._task
         head: dict[str, ArrayLike] = {"stamp": self._stamp, "clock": task.clock}
         if task.group.pages:
