@@ -98,7 +98,7 @@ class Data:
     def _read_loader(
         self, expected: chex.ArrayTree, x64: bool, steps: range, seed: int, out: list[np.ndarray]
     ) -> None:
-        structure = jax.tree.structure(expected)
+        structure: object = jax.tree.structure(expected)
         usual = None
         # The loader has a thread of its own, which does not inherit the setting.
         with jax.enable_x64(x64):
@@ -107,7 +107,7 @@ class Data:
                 leaves, own = jax.tree.flatten(batch)
                 # The full check costs more than a small step, so it runs only at a change.
                 kinds = own, [(type(x), np.shape(x), getattr(x, "dtype", None)) for x in leaves]
-                if kinds != usual or own != structure:
+                if kinds != usual or structure != own:
                     _check_like(expected, batch, step)
                     usual, leaves = kinds, jax.tree.leaves(_arrays.as_arrays(batch))
                 for leaf, target in zip(leaves, out, strict=True):

@@ -180,7 +180,7 @@ class _OwnStep(Trainer[_Carried]):
         first = self._first(point)
         # `optax.inject_hyperparams` keeps its values in the state, so a warm start must renew them.
         renewed = [
-            jnp.where(t == 0, new, old) if old is not None and "hyperparams" in path else old
+            jnp.where(t == 0, new, old) if old is not None and _is_injected(path, first) else old
             for path, new, old in zip(first.paths, first.leaves, state.leaves, strict=True)
         ]
         after, metrics = self._stepped(_rebuilt(renewed, first), first.paths, batch, point)
@@ -280,6 +280,14 @@ def _is_computed_array(leaf: object) -> bool:
     if not isinstance(leaf, jax.core.Tracer):
         return False
     return leaf.ndim > 0 or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _is_injected(path: str, state: _Flat) -> bool:
+    """Whether it is in Optax's field `hyperparams`, which has a `count` beside it."""
+    parent, found, rest = path.partition("hyperparams")
+    if not found or rest.startswith("_states"):
+        return False
+    return any(other.startswith(f"{parent}count") for other in state.paths)
 
 
 def _check_repeats(first: _Trial, second: _Trial) -> None:

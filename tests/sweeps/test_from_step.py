@@ -233,6 +233,18 @@ def test_a_warm_start_takes_each_runs_own_rate(make):
     np.testing.assert_allclose(got, expected, rtol=1e-6)
 
 
+def test_a_warm_start_keeps_a_schedules_count_and_the_users_own_hyperparams():
+    def init(rate):
+        tx = optax.inject_hyperparams(optax.sgd)(lambda t: rate * t)
+        return TrainState.create(apply_fn=None, params={"hyperparams": 0.0}, tx=tx)
+
+    def step(state):
+        return state.apply_gradients(grads={"hyperparams": -1.0}), state.params["hyperparams"]
+
+    runs = quiet_sweep(sweeps.from_step(init, step), {"rate": [1.0, 10]}, steps=2, warm_start=True)
+    assert runs["loss"].values.tolist() == [[0, 0], [1, 21]]
+
+
 def test_a_frozen_part_of_the_state_is_not_carried_by_each_run():
     frozen = np.ones((300, 300), np.float32)
 
