@@ -96,6 +96,16 @@ def test_bursts_that_do_not_clear_their_error_are_not_chaos():
     assert "chaotic" not in report["regime"]
 
 
+def test_regular_bursts_are_not_chaos_though_each_stretch_of_the_window_holds_one():
+    system = sweeps.training(
+        lambda w: w * w / 2, lambda key, start: start, lambda: optax.adam(0.39, eps=0.01)
+    )
+    with jax.enable_x64():
+        report = diagnose(system, {"start": np.linspace(0.1, 3, 96)}, 40_000, 20_000)
+    assert (report["lyapunov"] > np.maximum(6 / 20_000, 2 * report["lyapunov_error"])).any()
+    assert "chaotic" not in report["regime"]
+
+
 def test_a_cycle_that_the_loss_cannot_see():
     system = sweeps.training(lambda w: jnp.sqrt(1 + w * w), 0.5, optax.sgd)
     runs = sweeps.sweep(system, {"learning_rate": [3.0]}, steps=300, transient=200, progress=False)

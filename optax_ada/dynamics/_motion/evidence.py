@@ -5,6 +5,7 @@ the coordinate first, then the run, then time. All others have the run first.
 """
 
 import copy
+import math
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +21,7 @@ _STRETCHES = 8
 _LAGS = (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64)
 # E-folds that a tangent must lose in each quarter for its orbit to count as attracting.
 _CONTRACTION = 0.25
+_MOST_LEVELS = 128
 
 
 class Evidence:
@@ -62,6 +64,9 @@ class Evidence:
         self.window = window = growth.shape[1]
         self.growth, self.growth_error = np.multiply(largest.estimate(growth, diverged), window)
         self.growth_by_quarter = _series.block_means(growth, 4) * window / 4
+        # The log of the tangent's length, at even steps through the window.
+        levels = window // math.ceil(window / _MOST_LEVELS)
+        self._levels = _series.block_means(growth, levels).cumsum(1) * window / levels
 
     def take(self, runs: np.ndarray) -> "Evidence":
         """The evidence of some of the runs, with all that is already known of them."""
@@ -123,6 +128,17 @@ class Evidence:
     @property
     def late_growth(self) -> np.ndarray:
         return self.growth_by_quarter[:, 2:].sum(1)
+
+    @property
+    def peak_growth(self) -> np.ndarray:
+        """By how much the tangent's peak in the tail exceeds its peak before."""
+        before, during = np.array_split(self._levels, 2, axis=1)
+        return during.max(1) - before.max(1)
+
+    @property
+    def deepest_fall(self) -> np.ndarray:
+        """The most that the tangent shrank from an earlier peak."""
+        return (np.maximum.accumulate(self._levels, 1) - self._levels).max(1)
 
     @cached_property
     def period(self) -> np.ndarray:

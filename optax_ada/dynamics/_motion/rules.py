@@ -80,6 +80,8 @@ def _keeps_growing(e: Evidence) -> np.ndarray:
     own = 4 / 3 * np.log(e.speeds[:, -1] / e.speeds[:, 0])
     later = np.minimum(e.growth - e.growth_by_quarter.max(1), e.late_growth)
     lasts = (later > _LASTING * e.growth) & (e.growth_by_quarter[:, -1] > 0)
+    # A tangent that swells and shrinks in turn has a net growth if the window ends near a peak.
+    lasts &= (e.growth > e.deepest_fall) & (e.peak_growth > _LASTING * e.growth)
     return enough & lasts & ~(own > e.growth / 2)
 
 
