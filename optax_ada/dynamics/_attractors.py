@@ -16,6 +16,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial.distance import cdist
 
 from optax_ada.dynamics._exponents.largest import lyapunov
+from optax_ada.dynamics._motion.edges import reusable
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened
 from optax_ada.sweeps import System
@@ -69,6 +70,7 @@ def attractors(
         >>> found["attractor"].values.tolist(), found["share"].values.tolist()
         ([1, -1, 0, 0, -1], [0.4, 0.2])
     """
+    grid = reusable(grid)
     points = Grid(grid)
     starts = [over] if isinstance(over, str) else list(dict.fromkeys(over))
     if not starts or not set(starts) <= set(points.dims):

@@ -65,5 +65,7 @@ def flattened(arrays: list[jax.Array], dtype: DTypeLike) -> jax.Array:
     return jnp.concatenate([part.ravel().astype(dtype) for x in arrays for part in real_parts(x)])
 
 
-def _is_inexact(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
+def _is_inexact(leaf: object) -> bool:
+    # An Equinox model has functions among its leaves.
+    is_number = isinstance(leaf, float | complex) or hasattr(leaf, "dtype")
+    return is_number and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)

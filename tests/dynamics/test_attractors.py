@@ -153,3 +153,13 @@ def test_bad_input_is_named():
         attractors(CUBIC, {"a": [1.5], "start": [0.1]}, over="seed")
     with pytest.raises(ValueError, match="reports 'rank' itself"):
         attractors(CUBIC, {"rank": [{"a": 1.5}], "start": [0.1]})
+
+
+def test_an_iterator_serves_as_an_axis_of_calls_that_sweep_more_than_once():
+    wells = sweeps.iterated_map(lambda x, r: x + r * (x - x**3), lambda start: start)
+    options = {"steps": 300, "transient": 200, "progress": False}
+    grid = {"r": [0.2], "start": iter([-1.5, 0.5, 1.5])}
+    found = dynamics.attractors(wells, grid, over="start", **options)
+    assert found["attractor"].values.tolist() == [[1, 0, 0]]
+    edges = dynamics.boundaries(wells, {"r": [0.5, 1.1], "start": iter([0.5])}, **options)
+    assert edges["value"].item() == pytest.approx(1, abs=0.03)

@@ -259,3 +259,10 @@ def test_bad_input_is_named():
         dynamics.regime(jax.vmap(tx.init)(jnp.ones(3)))
     with pytest.raises(TypeError, match=r"outside jax\.jit"):
         jax.jit(dynamics.regime)(state)
+
+
+def test_params_may_hold_functions_as_an_unfiltered_equinox_model_does():
+    tx, weights = dynamics.monitor(), {"w": jnp.ones(2), "activation": None}
+    state = tx.init(weights)
+    _, found = tx.update(weights, state, weights | {"activation": jax.nn.relu})
+    chex.assert_trees_all_equal(found, tx.update(weights, state, weights)[1])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.diagnosis import diagnose
 from optax_ada.sweeps import System
 from optax_ada.sweeps._shared import Grid
+
+AnyGrid = TypeVar("AnyGrid")
 
 _UNKNOWN, _HELD = "undetermined", "held"
 # Bounds the search for a boundary at exactly 0, which no relative tolerance can close in on.
@@ -60,6 +63,7 @@ def boundaries(
              below       above  value
         0  settled  periodic 2    3.0
     """
+    grid = reusable(grid)
     axis, probes = _varied_axis(grid)
     if not 0 < rtol < 1:
         raise ValueError(f"rtol must be between 0 and 1; got {rtol}.")
@@ -84,6 +88,14 @@ def boundaries(
     table = pd.DataFrame(_rows(labels), columns=["below", "above", "lower", "upper", "value"])
     table.attrs["runs"] = len(labels)
     return table
+
+
+def reusable(grid: AnyGrid) -> AnyGrid:
+    """The grid with a list in place of each iterator, which only one sweep could read."""
+    if not isinstance(grid, Mapping):
+        return grid
+    lists = {name: list(axis) for name, axis in grid.items() if isinstance(axis, Iterator)}
+    return cast(AnyGrid, {**grid, **lists})
 
 
 def _varied_axis(grid: Mapping[str, object]) -> tuple[str, list[float]]:
