@@ -275,3 +275,12 @@ def test_tuning_draws_the_curves_and_the_best_step():
     assert len(trials) == len(found.trials) and ax.get_ylim()[1] < 1e4
     assert plot.tuning(found)[0].lines[2].get_xydata().tolist() == [[rate, found.score]]
     assert plot.tuning(found, curves="loss")[0].get_ylabel() == "loss"
+
+
+def test_a_curve_that_rises_a_thousandfold_and_levels_off_stays_in_view():
+    observe = {"accuracy": lambda w: 2e-5 + 0.4 * w**2}
+    system = sweeps.training(lambda w: (w - 1) ** 2, 0.0, optax.sgd, observe=observe)
+    grid = {"learning_rate": np.geomspace(1e-5, 0.5, 25)}
+    ax = plot.loss(quiet_sweep(system, grid, steps=40), "accuracy")
+    assert ax.get_ylim()[1] > 0.4
+    assert "blowing up" not in ax.get_legend_handles_labels()[1]

@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from optax_ada.plot._regimes import BASIN_COLOURS, basin_names
-from optax_ada.plot._scales import cell_edges, labelled_axes
+from optax_ada.plot._scales import cell_edges, labelled_axes, legend_beside
 from optax_ada.plot._selection import over_one_axis, pick
 
 
@@ -38,5 +38,5 @@ def basins(found: xr.Dataset, *, ax: Axes | None = None) -> Axes:
             ax.stairs(top, cell_edges(grid), baseline=bottom, fill=True, color=colour, label=name)
         bottom = top
     ax.set(xlim=cell_edges(grid)[[0, -1]], ylim=(0, 1))
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+    legend_beside(ax)
     return ax

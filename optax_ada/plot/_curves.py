@@ -24,7 +24,7 @@ def loss(
     """The last recorded value against the grid's axis: the median of the seeds, and their range.
 
     Along the top, a cross marks a run that diverged. A triangle marks one that is blowing up, and
-    is left out of the y range: it has more than doubled, to 1,000 times a typical first record.
+    is left out of the y range: it doubled in its second half, to 1,000 times a typical start.
 
     Args:
         runs: A sweep over one axis, and optionally `seed`. A second axis of choices, such as
@@ -43,12 +43,14 @@ def loss(
         'log'
     """
     values = pick(runs, variable)
-    values = (values if "step" in values.dims else values.expand_dims("step")).isel(step=[0, -1])
+    values = values if "step" in values.dims else values.expand_dims("step")
+    values = values.isel(step=[0, (values.sizes["step"] - 1) // 2, -1])
     choices = axis_of_choices(values, pooled=("seed", "step"))
     values, axis = over_one_axis(values, pooled=("seed", "step", *choices))
-    grid, (first, last) = values[axis].values, values.transpose("step", ...).values.astype(float)
+    grid, curves = values[axis].values, values.transpose(..., "step").values.astype(float)
+    last = curves[..., -1]
     ax = labelled_axes(ax, axis, grid, f"final {variable}")
-    too_high = blows_up(first, last)
+    too_high = blows_up(np.where(np.isfinite(last)[..., None], curves, np.nan))
     make_room(ax, last[~too_high])
     positions = np.ndindex(*(values.sizes[dim] for dim in choices))
     for position, colour in zip(positions, unused_colours(ax), strict=False):
@@ -96,14 +98,19 @@ def lyapunov(report: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return with_bands(ax, report if "regime" in report else None)
 
 
-def blows_up(first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """Which runs are finite, but on their way to infinity. They would flatten all the others."""
-    first, last = abs(first), abs(last)
+def blows_up(curves: np.ndarray) -> np.ndarray:
+    """Which curves are on their way to infinity, and would flatten all the others.
+
+    The steps are along the last axis, and a curve that ended early has NaN from there on.
+    """
+    ends = np.maximum(np.isfinite(curves).sum(-1) - 1, 0)
+    places = np.stack([0 * ends, ends // 2, ends], -1)
+    first, middle, last = np.moveaxis(abs(np.take_along_axis(curves, places, -1)), -1, 0)
     sizes = first[np.isfinite(first) & (first > 0)]
     ceiling = _BLOW_UP * np.quantile(sizes, 0.5, method="lower") if sizes.size else np.inf
-    # A single record shows no growth, so then only a far greater height counts.
-    is_high = ((last > ceiling) & (last / 2 > first)) | (last > ceiling * _BLOW_UP**2)
-    return is_high & np.isfinite(last)
+    # A curve that has levelled off, or has a single record, counts only at a far greater height.
+    is_high = ((last > ceiling) & (last / 2 > middle)) | (last > ceiling * _BLOW_UP**2)
+    return is_high & (last > last[~is_high & np.isfinite(last)].max(initial=0))
 
 
 def mark_top(ax: Axes, places: np.ndarray, marker: str, label: str) -> None:

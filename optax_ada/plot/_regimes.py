@@ -7,7 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.transforms import Transform
 
-from optax_ada.plot._scales import cell_edges, label_for, labelled_axes, set_grid_scale, value_range
+from optax_ada.plot._scales import (
+    cell_edges,
+    label_for,
+    labelled_axes,
+    legend_beside,
+    set_grid_scale,
+    value_range,
+)
 from optax_ada.plot._selection import by_column, is_numeric, over_one_axis, pick, rising
 from optax_ada.plot._ticks import distinct_labels
 
@@ -124,6 +131,4 @@ def _draw_names(
         for name, colour in colours.items()
         if masks[name].any()
     ]
-    ax.legend(
-        handles=keys, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False
-    )
+    legend_beside(ax, keys)

@@ -1,12 +1,13 @@
 """Axes, scales and cells that suit a grid."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import colors, scale, transforms
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
@@ -40,8 +41,10 @@ def labelled_axes(ax: Axes | None, across: str, grid: np.ndarray | None, up: Has
     return ax
 
 
-def legend_beside(ax: Axes) -> None:
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+def legend_beside(ax: Axes, handles: Sequence[Artist] | None = None) -> None:
+    ax.legend(
+        handles=handles, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False
+    )
 
 
 def unused_colours(ax: Axes) -> Iterator[str]:

@@ -54,13 +54,15 @@ def tuning(
         raise ValueError(f"ax must hold one Axes for each of {names}; got {len(panels)}.")
     scores, diverged = trials["score"].to_numpy(float), trials["score"].isna().to_numpy()
     finished = (trials["steps"].to_numpy() == found.steps) & ~diverged
-    stopped, best = ~finished & ~diverged, _best_row(found)
+    stopped, best = ~finished & ~diverged, found.trial
     if curves:
         records = pick(found.curves, found.metric if curves is True else curves)
         _draw_curves(panels[0], records, finished, best, found.step)
         return panels
-    too_high = blows_up(np.full_like(scores, found.first_score), scores)
+    too_high = blows_up(found.curves[found.metric].values)
     too_high[best] = False
+    # With keep="best", a trial can have an ordinary score from before it blew up.
+    too_high &= abs(scores) > np.nanmax(abs(scores[~too_high]))
     for panel, name in zip(panels, names, strict=True):
         labelled_axes(panel, name, None, found.metric)
         x = _places(panel, trials[name])
@@ -75,13 +77,6 @@ def tuning(
     return panels
 
 
-def _best_row(found: Tuning) -> int:
-    """Scores such as an accuracy often tie, so the point's numbers must match too."""
-    wanted = {**found.best, "score": found.score}
-    numbers = [name for name in wanted if found.trials[name].dtype.kind in "fiub"]
-    return int(np.all([found.trials[name] == wanted[name] for name in numbers], 0).argmax())
-
-
 def _draw_curves(
     ax: Axes, records: xr.DataArray, finished: np.ndarray, best: int, best_step: int
 ) -> None:
@@ -89,7 +84,7 @@ def _draw_curves(
         raise ValueError(f"A curve needs one number a step; {records.name!r} has {records.dims}.")
     steps, values = records["step"].values, records.transpose("trial", "step").values
     labelled_axes(ax, "step", None, records.name)
-    make_room(ax, values[~blows_up(values[:, :1], values).any(1)])
+    make_room(ax, values[~blows_up(values)])
     for rows, label, colour, width in (
         (~finished, "stopped early", "#AAAAAA", 0.6),
         (finished, "finished", LINE, 0.8),
