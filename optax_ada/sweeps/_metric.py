@@ -45,27 +45,22 @@ def higher_is_better(metric: str, maximize: bool | None) -> bool:
 
 
 def refuse_an_accuracy(held_out: np.ndarray, losses: np.ndarray | None) -> None:
-    """Raises if `held_out` is a share of some examples, and is high where the training loss is low.
+    """Raises if `held_out` rises with training, and is always k of n examples, or that in percent.
 
-    A loss that overfits is also high there, but is no such share. Both arrays have the steps
-    along their last axis.
+    A loss that overfits rises too, but is no such fraction. The last axis has the steps.
     """
     progress = np.indices(held_out.shape)[-1] if losses is None else -losses
     known = np.isfinite(held_out) & np.isfinite(progress)
     values = held_out[known][np.argsort(progress[known], kind="stable")].astype(float)
     half = len(values) // 2
-    if half and values[-half:].mean() > values[:half].mean() and _are_shares(values):
+    if not half or values[-half:].mean() <= values[:half].mean() or values.min() < 0:
+        return
+    shares = values / 100 if values.max() > _LEAST_PERCENT else values
+    shares = shares[np.unique(shares.round(5), return_index=True)[1]][-_SAMPLED_VALUES:]
+    # A few values would fit some large n by chance, so each value allows one more digit of n.
+    counts = np.outer(range(1, min(10 ** (len(shares) - 1), _MOST_EXAMPLES)), shares)
+    if shares.max() <= 1 and np.isclose(counts, counts.round(), 5e-7, 0).all(1).any():
         raise ValueError(
             "'held_out' looks like an accuracy: it is a share of some examples, and training "
             "raises it. Is a higher 'held_out' better? Pass maximize=True or maximize=False."
         )
-
-
-def _are_shares(values: np.ndarray) -> bool:
-    """Whether all are k / n, or that in percent, for one number of examples n."""
-    shares = values / 100 if values.max() > _LEAST_PERCENT else values
-    distinct = shares[np.unique(shares.round(5), return_index=True)[1]][-_SAMPLED_VALUES:]
-    # A few values would fit some large n by chance.
-    counts = np.outer(range(1, min(10 ** (len(distinct) - 1), _MOST_EXAMPLES)), distinct)
-    is_whole = abs(counts - counts.round()) <= 4 * np.finfo(np.float32).eps * counts
-    return bool(shares.min() >= 0 and shares.max() <= 1 and is_whole.all(1).any())

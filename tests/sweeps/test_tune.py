@@ -279,3 +279,18 @@ def test_a_bad_search_is_refused_before_any_run(space, options, message, monkeyp
     monkeypatch.delattr(_engine, "run")
     with pytest.raises((TypeError, ValueError), match=message):
         tuned(sweeps.training(jnp.square, 1.0, optax_ada.amsgrad), space, **options)
+
+
+def test_a_search_that_overfits_is_not_said_to_have_helped_nothing():
+    observe = {"held_out": lambda w: (w - 0.7) ** 2}
+    system = sweeps.training(lambda w: w**2, 1.0, optax.sgd, observe=observe)
+    found = sweeps.tune(system, {"learning_rate": [0.02, 0.03]}, steps=90, progress=False)
+    assert found.score > found.first_score
+    assert "An earlier held_out was better" in repr(found)
+    assert "No trial helped" not in repr(found)
+
+
+def test_the_bar_counts_only_the_points_that_the_space_has(capsys):
+    system = sweeps.training(lambda w: w**2, 1.0, optax.sgd)
+    sweeps.tune(system, {"learning_rate": [0.1, 0.2, 0.3]}, steps=9)
+    assert "3/3 trials" in capsys.readouterr().err

@@ -115,7 +115,8 @@ def tune(
     options = Options(steps, trials, keep, every, firsts, bool(stop_early), seed, may_be_accuracy)
     # A folder from 0.2 does not say how many trials it was given, so each count is tried.
     counts = [trials, *range(1, min(trials, _MOST_OLD_TRIALS) if folder.lacks_a_plan else 0)]
-    with progress_bar(trials, "trials", progress, resume_dir) as bar:
+    most = int(min(trials, cube.size(cube.sides)))
+    with progress_bar(most, "trials", progress, resume_dir) as bar:
         for count in counts:
             try:
                 asked = options._replace(trials_so_far=count)

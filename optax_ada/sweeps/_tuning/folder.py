@@ -54,7 +54,7 @@ class SearchFolder:
         if self._path and (self._path / _FILE).exists():
             stored, plan = _read(self._path / _FILE)
         differing = [name for name, value in stored.items() if asked[name] != value]
-        if plan and (planned := sum(each.trials for each in plan.rounds)) > trials:
+        if plan and not differing and (planned := sum(r.trials for r in plan.rounds)) > trials:
             differing.append(f"trials (it has {planned}, and can only get more)")
         if differing:
             raise self.refusal(*differing)

@@ -98,9 +98,7 @@ class Tuning(Generic[State]):
                 f"{best.trial.item()} after {best.step.item():,} steps. "
                 'keep="best" returns such a state.'
             )
-        if not np.isnan(self.first_score) and not _beats(
-            sign * self.score, sign * self.first_score
-        ):
+        if not np.isnan(self.first_score) and not _beats(costs.min(), sign * self.first_score):
             lines.append(
                 f"No trial helped: the best began with {self.metric} at {self.first_score:.4g}. "
                 "The rates may all be too high or too low, or the gradient zero."
