@@ -255,7 +255,7 @@ def test_tuning_sets_stopped_and_diverged_trials_apart():
         "diverged": "diverged",
     }.items():
         assert drawn[label][:, 0].tolist() == trials.query(query)["rate"].tolist() != []
-    assert rate.get_ylim()[0] < found.score < rate.get_ylim()[1] < 1e4
+    assert rate.get_ylim()[0] < found.score < rate.get_ylim()[1] < 1e5 < trials["score"].max()
     with pytest.raises(ValueError, match="one Axes for each"):
         plot.tuning(found, ax=rate)
 
