@@ -68,6 +68,11 @@ def test_growth_that_is_slower_or_only_leaves_a_point_is_not_diverging():
     assert verdicts(diagnose(away, {"k": [1.01]}, 1000, 0)) == [("drifting", 0)]
 
 
+def test_a_run_that_left_a_plateau_and_slows_again_is_not_diverging():
+    growth = sweeps.iterated_map(lambda x, k: x + k * x**2 * (1 - x), 0.01)
+    assert verdicts(diagnose(growth, {"k": [0.115]}, 1000, 0)) == [("drifting", 0)]
+
+
 def test_chaos_that_starts_near_zero_is_not_diverging():
     def lorenz(v, rho):
         x, y, z = v
