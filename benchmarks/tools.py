@@ -1,5 +1,6 @@
 """Everything else, at a usual size and ten times that, beside a peer where there is one."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -14,9 +15,10 @@ import optax
 import orbax.checkpoint as ocp
 from jax.flatten_util import ravel_pytree
 from matplotlib.figure import Figure
-from scipy import signal
+from scipy import signal, stats
 
 import optax_ada
+from benchmarks import models
 from benchmarks.architectures import LOGISTIC, rates_for
 from benchmarks.optimizers import arrays
 from benchmarks.sweeps import Network
@@ -115,6 +117,38 @@ def training_cases(scale, fresh_path):
     )
 
 
+def basin_cases(scale, fresh_path):
+    cubic = sweeps.iterated_map(lambda x, a: a * x - x**3, lambda start: start)
+    grid = {"a": np.linspace(1.5, 2.9, 20), "start": np.linspace(-1.1, 1.1, 50 * scale)}
+    span = {"steps": 1500, "transient": 500, **QUIET}
+    attractors = functools.partial(dynamics.attractors, cubic, grid, over="start", **span)
+    diagnose = functools.partial(dynamics.diagnose, cubic, grid, **span)
+    yield "`attractors`, 20 values x 50 starts", attractors, "`diagnose`", diagnose
+    yield "`plot.basins`", drawn(functools.partial(plot.basins, attractors()))
+
+
+def search_cases(scale, fresh_path):
+    model = models.dense((20, 40, 5), 2000 * scale)
+
+    def system(held_out):
+        options = {"data": model.data, "batch_size": 32, "observe": {"held_out": held_out}}
+        return sweeps.training(model.loss, model.params, optax_ada.amsgrad, **options)
+
+    batched = system(sweeps.in_batches(model.loss, model.data, 256))
+    whole = system(lambda params: model.loss(params, model.data))
+    grid, span = {"learning_rate": rates_for(32)}, {"steps": 270, **QUIET}
+    sweep = functools.partial(sweeps.sweep, grid=grid, every=30, **span)
+    yield "`in_batches`, 2,000 rows", lambda: sweep(batched), "all at once", lambda: sweep(whole)
+
+    def tune(**options):
+        with contextlib.redirect_stdout(None):
+            space = {"learning_rate": stats.loguniform(1e-4, 1)}
+            return sweeps.tune(whole, space, trials=32, every=30, **span, **options)
+
+    yield '`tune`, `keep="best"`', lambda: tune(keep="best").state, '`"last"`', lambda: tune().state
+    yield "`plot.tuning`, curves", drawn(functools.partial(plot.tuning, tune(), curves=True))
+
+
 def state_cases(scale, fresh_path):
     params = arrays([(317, 311)] * 10 * scale)
     ours, theirs = optax_ada.amsgrad(0.1).init(params), optax.amsgrad(0.1).init(params)
@@ -141,7 +175,7 @@ def everything_else():
     table("Everything else", "Call", "Peer", "Time", "vs peer", "Ten times the size", "vs peer")
     with tempfile.TemporaryDirectory() as folder:
         paths = (Path(folder, str(number)) for number in itertools.count())
-        for cases in (map_cases, training_cases, state_cases):
+        for cases in (map_cases, training_cases, basin_cases, search_cases, state_cases):
             sizes = (cases(scale, paths.__next__) for scale in (1, 10))
             for small, large in zip(*sizes, strict=True):
                 row(
