@@ -6,6 +6,7 @@ the run's phase, so two runs are on one attractor if each cloud lies on the othe
 
 import dataclasses
 import functools
+import statistics
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -160,7 +161,7 @@ def _cloud(halves: np.ndarray, origin: float, unstable: bool, tolerance: float) 
         earlier, later = _distinct(earlier), _distinct(later)
         if min(len(earlier), len(later)) < _LEAST_CHAOTIC:
             return None
-    spacings = [_distance(half, half, neighbour=1) for half in (earlier, later)]
+    spacings = [_distance(half, half, skip_self=True) for half in (earlier, later)]
     moved, size = _distance(later, earlier), float(np.median(norms[1]))
     if moved > _SAME_SET * min(spacings) + _AT_REST * tolerance * size:
         return None
@@ -168,13 +169,17 @@ def _cloud(halves: np.ndarray, origin: float, unstable: bool, tolerance: float) 
 
 
 def _distinct(positions: np.ndarray) -> np.ndarray:
-    return positions[np.sort(np.unique(positions, axis=0, return_index=True)[1])]
+    # As strings of bytes, rows sort several times as fast. Adding 0 turns -0 into 0.
+    rows = np.add(positions, 0.0, order="C").view(f"S{positions[0].nbytes}")
+    return positions[np.sort(np.unique(rows, return_index=True)[1])]
 
 
-def _distance(queries: np.ndarray, positions: np.ndarray, neighbour: int = 0) -> float:
-    """The median distance from `queries` to the nearest of `positions`, or to a later neighbour."""
-    distances = cdist(queries[:_QUERIES], positions)
-    return float(np.median(np.partition(distances, neighbour)[:, neighbour]))
+def _distance(queries: np.ndarray, positions: np.ndarray, skip_self: bool = False) -> float:
+    """The median distance from `queries` to the nearest of `positions`."""
+    squares = cdist(queries[:_QUERIES], positions, "sqeuclidean")
+    if skip_self:
+        np.fill_diagonal(squares, np.inf)
+    return statistics.median(np.sqrt(squares.min(1)).tolist())
 
 
 def _labels(
