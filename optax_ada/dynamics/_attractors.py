@@ -21,7 +21,7 @@ from optax_ada.dynamics._motion.edges import reusable
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened
 from optax_ada.sweeps import System
-from optax_ada.sweeps._shared import Grid, GridLike, Measured, Run, measure
+from optax_ada.sweeps._shared import Grid, GridLike, Measured, Probe, Run, measure
 
 State = TypeVar("State")
 _Seen = dict[str, jax.Array]
@@ -111,16 +111,11 @@ def attractors(
 
 
 @dataclasses.dataclass(frozen=True)
-class _PositionProbe:
+class _PositionProbe(Probe[jax.Array, tuple[jax.Array, jax.Array], object]):
     """Records a sketch of each position, and carries that of the first."""
 
     def init(self, run: Run[State], state: State) -> jax.Array:
         return sketch(flattened(run.position(state), jax.dtypes.canonicalize_dtype(float)))
-
-    def lead(
-        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: object
-    ) -> tuple[State, _Seen, jax.Array]:
-        return *run.step(state, t), carried
 
     def step(
         self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: object

@@ -65,6 +65,11 @@ def flattened(arrays: list[jax.Array], dtype: DTypeLike) -> jax.Array:
     return jnp.concatenate([part.ravel().astype(dtype) for x in arrays for part in real_parts(x)])
 
 
+def dimension(arrays: list[jax.Array]) -> int:
+    """The length of the `flattened` arrays."""
+    return sum(array.size * (1 + jnp.iscomplexobj(array)) for array in arrays)
+
+
 def _is_inexact(leaf: object) -> bool:
     # An Equinox model has functions among its leaves.
     is_number = isinstance(leaf, float | complex) or hasattr(leaf, "dtype")

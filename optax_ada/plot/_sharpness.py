@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from optax_ada.plot._scales import PALETTE, labelled_axes, make_room, unused_colours
+from optax_ada.plot._scales import PALETTE, labelled_axes, legend_beside, make_room, unused_colours
 from optax_ada.plot._selection import over_one_axis, run_label
 
 _NAMES = ("preconditioned_sharpness", "stability_threshold")
@@ -52,7 +52,7 @@ def sharpness(runs: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.plot([], [], color="grey", lw=1, linestyle="--", label="threshold")
     elif name != "sharpness":
         ax.plot([], [], linestyle="", label="no threshold with minibatches")
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+    legend_beside(ax)
     return ax
 
 

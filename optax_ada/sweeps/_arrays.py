@@ -98,6 +98,10 @@ def is_on_disk(array: object) -> bool:
     return isinstance(array, np.memmap) or bool(packages & {"h5py", "zarr"})
 
 
+def any_on_disk(data: chex.ArrayTree) -> bool:
+    return any(map(is_on_disk, jax.tree.leaves(data)))
+
+
 def count_rows(data: chex.ArrayTree) -> int:
     shapes = [leaf.shape for leaf in jax.tree.leaves(data)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:

@@ -72,8 +72,7 @@ class Data:
     def feed(self, static: Point) -> Feed | None:
         """What the engine needs to fetch the batches, or None if the program holds them all."""
         size, first_seed = self._size_at(static), cast(int, static.get("seed", 0))
-        on_disk = any(map(_arrays.is_on_disk, jax.tree.leaves(self._arrays)))
-        if not (self._loader or (size and on_disk)):
+        if not (self._loader or (size and _arrays.any_on_disk(self._arrays))):
             return None
         if size:
             batch = _arrays.batch_spec(self._arrays, size)

@@ -54,7 +54,7 @@ def mean_over_batches(
 ) -> Means:
     rows = _arrays.count_rows(data)
     whole, rest = divmod(rows, size)
-    on_disk = any(map(_arrays.is_on_disk, jax.tree.leaves(data)))
+    on_disk = _arrays.any_on_disk(data)
     take = _from_disk(data, size) if on_disk else _from_memory(_arrays.as_jax(data, "data"))
     # With its jits opened, what the function closes over is not compiled into the loop.
     opened = _jaxpr.rewritten(lambda batch: _checked(function(batch)), lambda *_: None)

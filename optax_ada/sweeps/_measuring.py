@@ -1,11 +1,12 @@
 """Runs a system with a probe riding along, and keeps only a summary of each run."""
 
+import abc
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +42,14 @@ class Run(NamedTuple, Generic[State]):
     noisy: bool
 
 
-class Probe(Hashable, Protocol[Carried, Found, Settings]):
+@dataclasses.dataclass(frozen=True)
+class Probe(abc.ABC, Generic[Carried, Found, Settings]):
     """Takes a run's steps, and gathers evidence on the way. Equal probes share their programs."""
 
+    @abc.abstractmethod
     def init(self, run: Run[State], state: State) -> Carried: ...
 
+    @abc.abstractmethod
     def step(
         self, run: Run[State], state: State, carried: Carried, t: jax.Array, settings: Settings
     ) -> tuple[State, Seen, Carried, Found]: ...
@@ -53,7 +57,8 @@ class Probe(Hashable, Protocol[Carried, Found, Settings]):
     def lead(
         self, run: Run[State], state: State, carried: Carried, t: jax.Array, settings: Settings
     ) -> tuple[State, Seen, Carried]:
-        """A cheaper step, for the start of the transient."""
+        """A cheaper step, for the start of the transient. By default it gathers nothing."""
+        return *run.step(state, t), carried
 
 
 class Measured(NamedTuple, Generic[Evidence]):

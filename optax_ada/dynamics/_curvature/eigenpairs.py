@@ -9,6 +9,7 @@ import optax
 
 from optax_ada.dynamics._curvature import hessian
 from optax_ada.dynamics._curvature.hessian import Loss, Operator, Vector
+from optax_ada.dynamics._vectors import dimension
 from optax_ada.sweeps._shared import matmul_precision, whole_number
 
 # The basis has this many vectors more than twice `count`.
@@ -69,7 +70,7 @@ def eigenpairs(
     """
     params = hessian.as_weights(params)
     weights, structure = jax.tree.flatten(params)
-    size = sum(leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in weights)
+    size = dimension(weights)
     count = whole_number("count", count, 1, size)
     roots = hessian.preconditioner_roots(preconditioner, params)
     with jax.default_matmul_precision(matmul_precision()):

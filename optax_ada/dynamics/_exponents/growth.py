@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_ada.dynamics._exponents.tangents import tangent_step
 from optax_ada.dynamics._vectors import floats_of, inner_product, random_like
-from optax_ada.sweeps._shared import Run, checked_span
+from optax_ada.sweeps._shared import Probe, Run, checked_span
 
 State = TypeVar("State")
 Observables = dict[str, jax.Array]
@@ -73,18 +73,13 @@ class Growth(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class GrowthProbe:
+class GrowthProbe(Probe[Perturbation, Growth, Seeding]):
     """Records `Growth`, measured on the position."""
 
     def init(self, run: Run[State], state: State) -> Perturbation:
         require_floats(run.position(state))
         tangent = [leaf if hit else 0 * leaf for leaf, hit in zip(*_start(run, state), strict=True)]
         return Perturbation(tangent, jnp.ones((), float))
-
-    def lead(
-        self, run: Run[State], state: State, carried: Perturbation, t: jax.Array, settings: Seeding
-    ) -> tuple[State, Observables, Perturbation]:
-        return *run.step(state, t), carried
 
     def step(
         self, run: Run[State], state: State, carried: Perturbation, t: jax.Array, settings: Seeding

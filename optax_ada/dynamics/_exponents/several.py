@@ -16,9 +16,9 @@ from optax_ada.dynamics._exponents.growth import (
     log_length,
     require_floats,
 )
-from optax_ada.dynamics._vectors import flattened, floats_of
+from optax_ada.dynamics._vectors import dimension, flattened, floats_of
 from optax_ada.sweeps import System
-from optax_ada.sweeps._shared import Folder, GridLike, Measured, Run, measure, whole_number
+from optax_ada.sweeps._shared import Folder, GridLike, Measured, Probe, Run, measure, whole_number
 
 State = TypeVar("State")
 
@@ -96,7 +96,7 @@ class _Growths(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _SpectrumProbe:
+class _SpectrumProbe(Probe[Tangents, _Growths, Seeding]):
     """Carries orthonormal tangents: a few as lists of arrays, or many as the rows of a matrix."""
 
     count: int | None
@@ -104,7 +104,7 @@ class _SpectrumProbe:
     def init(self, run: Run[State], state: State) -> Tangents:
         floats = floats_of(state)[0]
         require_floats(floats)
-        size = tangents.dimension(floats)
+        size = dimension(floats)
         if self.count is None and size > _MOST_UNASKED:
             raise ValueError(
                 f"The state holds {size} numbers, and so as many exponents. Say how many of the "
@@ -117,11 +117,6 @@ class _SpectrumProbe:
             return jnp.asarray(rows, float)
         with jax.ensure_compile_time_eval():
             return [tangents.unflattened(jnp.asarray(row, float), floats) for row in rows]
-
-    def lead(
-        self, run: Run[State], state: State, carried: Tangents, t: jax.Array, settings: Seeding
-    ) -> tuple[State, Observables, Tangents]:
-        return *run.step(state, t), carried
 
     def step(
         self, run: Run[State], state: State, carried: Tangents, t: jax.Array, settings: Seeding
@@ -145,7 +140,7 @@ class _SpectrumProbe:
             pushed = jax.vmap(lambda row: flattened(push(tangents.unflattened(row, floats)), float))
             rows, lengths = tangents.orthonormalized(pushed(carried))
             carried = renewed(rows, lengths[:, None], jnp.asarray(first))
-        complete = jnp.array(len(carried) == tangents.dimension(floats))
+        complete = jnp.array(len(carried) == dimension(floats))
         return new, seen, carried, _Growths(log_length(lengths), complete)
 
 
@@ -156,8 +151,8 @@ def _summarize(runs: Measured[_Growths]) -> dict[str, np.ndarray]:
     # The dimension jumps where the largest exponent crosses 0, so rounding must not decide that.
     rounding = np.finfo(runs.evidence.growth.dtype).eps * 8
     rounded = np.where(abs(exponents) <= 3 * errors + rounding, 0, exponents)
-    dimension = _kaplan_yorke(rounded, np.asarray(runs.evidence.complete[:, 0]))
-    return {"exponents": exponents, "exponents_error": errors, "kaplan_yorke": dimension}
+    fractal = _kaplan_yorke(rounded, np.asarray(runs.evidence.complete[:, 0]))
+    return {"exponents": exponents, "exponents_error": errors, "kaplan_yorke": fractal}
 
 
 def _kaplan_yorke(exponents: np.ndarray, complete: np.ndarray) -> np.ndarray:
@@ -165,5 +160,5 @@ def _kaplan_yorke(exponents: np.ndarray, complete: np.ndarray) -> np.ndarray:
     sums, count = exponents.cumsum(1), exponents.shape[1]
     whole = (sums >= 0).sum(1)
     following = np.arange(len(sums)), np.minimum(whole, count - 1)
-    dimension = whole + 1 - sums[following] / exponents[following]
-    return np.where(whole < count, dimension, np.where(complete, count, np.nan))
+    fractal = whole + 1 - sums[following] / exponents[following]
+    return np.where(whole < count, fractal, np.where(complete, count, np.nan))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ada.dynamics._exponents.derivatives import as_computed
-from optax_ada.dynamics._vectors import floats_of, inner_product
+from optax_ada.dynamics._vectors import dimension, floats_of, inner_product
 
 State = TypeVar("State")
 Seen = TypeVar("Seen")
@@ -45,11 +45,6 @@ def _of_floats(step: Callable[[State], tuple[State, Seen]], state: State) -> Cal
         return floats_of(new)[0], (new, seen)
 
     return as_computed(advance)
-
-
-def dimension(floats: list[jax.Array]) -> int:
-    """The length of a flattened tangent, in which a complex number takes two places."""
-    return sum(leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in floats)
 
 
 def orthogonalized(tangents: list[Tangent]) -> tuple[list[Tangent], jax.Array]:

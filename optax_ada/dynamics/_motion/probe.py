@@ -18,7 +18,7 @@ from optax_ada.dynamics._exponents.growth import (
 )
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened, floats_of, inner_product
-from optax_ada.sweeps._shared import Run
+from optax_ada.sweeps._shared import Probe, Run
 
 State = TypeVar("State")
 
@@ -69,7 +69,7 @@ class MotionRecord(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class MotionProbe:
+class MotionProbe(Probe[Memory, MotionRecord, MotionSettings]):
     """Records a `MotionRecord`."""
 
     def init(self, run: Run[State], state: State) -> Memory:

@@ -63,7 +63,7 @@ def _diverges(e: Evidence) -> np.ndarray:
     paces = np.diff(np.log(e.speeds))
     steady = (paces.min(1) > np.log(_DIVERGING_PACE)) & (paces[:, -1] > _KEPT_PACE * paces[:, 0])
     # A run that left a plateau sped up as well, but has slowed again by the end.
-    steady &= _series.block_means(e.lengths, 16)[:, -1] > e.speeds[:, -1]
+    steady &= e.lengths[:, -(e.window // 16) :].mean(1, dtype=float) > e.speeds[:, -1]
     outgrown = (e.norm > _OUTGROWN * e.first_norm) & (e.amplitude > _OUTGROWN_SHARE * e.norm)
     # Batches multiply the position by random factors, so it can also shrink for a while.
     leaps = e.speeds[:, -1] > _LEAP * e.first_norm
