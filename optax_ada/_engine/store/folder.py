@@ -14,7 +14,7 @@ from optax_ada._engine.store import files, manifest, probes, replay
 from optax_ada._engine.store.identity import STREAMED, Identity
 from optax_ada._engine.store.journal import Journal
 from optax_ada._engine.store.lock import Lock
-from optax_ada._engine.store.manifest import Manifest
+from optax_ada._engine.store.manifest import AnotherSweepError, Manifest
 from optax_ada._engine.task import PlannedGroup, Task
 
 _PROBES = "probes.npz"
@@ -23,12 +23,6 @@ _EARLIER_ROUNDING = ["0", "1"], ["0", "2"]
 # 16-bit moments, and the limit of int32 in JAX's indexing.
 _LIBRARY_NUMBERS = {"196607", "65535", "2.14748e+09"}
 _SYSTEM = "system (its code, initial state or data)"
-
-
-class AnotherSweepError(ValueError):
-    """A folder holds other runs than were asked for."""
-
-    differences: Sequence[str] = ()
 
 
 @contextlib.contextmanager
@@ -66,14 +60,14 @@ class Folder:
                     "on disk in np.asarray(...). Otherwise use another resume_dir."
                 )
             if differing:
-                raise self._another_sweep(*differing)
+                raise AnotherSweepError(self._path, *differing)
 
     def plans(self, proposed: Sequence[Plan]) -> list[Plan] | None:
         """How the folder's runs are divided, or None if it is new."""
         if not self._stored:
             return None
         if len(proposed) != len(self._stored.plans):
-            raise self._another_sweep("static values")
+            raise AnotherSweepError(self._path, "static values")
         return [
             plan._replace(chunk=chunk, depth=depth, by_seed=bool(by_seed))
             for plan, (chunk, depth, *by_seed) in zip(proposed, self._stored.plans, strict=True)
@@ -133,7 +127,7 @@ class Folder:
             if now.get(name, value) != value
         }
         if stored.system != identity.program and not changed and stored.data:
-            raise self._another_sweep(_SYSTEM)
+            raise AnotherSweepError(self._path, _SYSTEM)
         # Other versions trace the same system into another program, so its digest proves nothing.
         doubt = None
         if identity.calls_python and self._has_runs():
@@ -172,7 +166,7 @@ class Folder:
         new = probes.take(groups, self._series.steps)
         differing = old.differing(new)
         if np.array_equal(old.is_decisive, new.is_decisive) and differing[old.is_decisive].any():
-            raise self._another_sweep(_SYSTEM)
+            raise AnotherSweepError(self._path, _SYSTEM)
         if stored.data != self._identity.data:
             return "the data differ"
         changed = set(stored.numbers) ^ set(self._identity.numbers)
@@ -194,11 +188,3 @@ class Folder:
                         "weights in another way, so its runs cannot be compared with new ones"
                     )
         return None
-
-    def _another_sweep(self, *differences: str) -> AnotherSweepError:
-        error = AnotherSweepError(
-            f"{self._path} holds another sweep, which differs in: {', '.join(differences)}. "
-            "Use another resume_dir, or delete this one."
-        )
-        error.differences = differences
-        return error

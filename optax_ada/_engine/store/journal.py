@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from optax_ada._engine.leaves import packed
 from optax_ada._engine.store import files
+from optax_ada._engine.store.manifest import AnotherSweepError
 from optax_ada._engine.task import Region, Task
 
 
@@ -94,10 +95,7 @@ class Journal:
                 "done again."
             ) from error
         if "batches" in head and head["batches"] != task.batches_checksum():
-            raise ValueError(
-                f"{self._head.parent} holds another sweep, which differs in: data (the batches "
-                "that its runs used). Use another resume_dir, or delete this one."
-            )
+            raise AnotherSweepError(self._head.parent, "data (the batches that its runs used)")
 
     def _load_log(self, clocks: list[int], checksum: int) -> None:
         self._forget()

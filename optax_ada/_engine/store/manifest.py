@@ -11,6 +11,17 @@ FORMAT_VERSION = 3
 FILE = "sweep.json"
 
 
+class AnotherSweepError(ValueError):
+    """A folder holds other runs than were asked for. The arguments are it and the differences."""
+
+    def __str__(self) -> str:
+        folder, *differences = self.args
+        return (
+            f"{folder} holds another sweep, which differs in: {', '.join(differences)}. "
+            "Use another resume_dir, or delete this one."
+        )
+
+
 class Manifest(NamedTuple):
     """The content of the file.
 

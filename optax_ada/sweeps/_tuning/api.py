@@ -123,8 +123,9 @@ def tune(
                 found = Search(cube, runner, folder, asked, deadline, callback).run(bar)
                 break
             except _engine.AnotherSweepError as error:
-                if count == counts[-1] or error.differences[0] != "grid values":
-                    raise folder.refusal(error.differences[0]) from None
+                _, difference, *_ = error.args
+                if count == counts[-1] or difference != "grid values":
+                    raise folder.refusal(difference) from None
     found._print(repr(found).splitlines() if progress else found.advice())
     return found
 
