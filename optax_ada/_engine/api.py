@@ -14,7 +14,7 @@ from optax_ada._engine.iteration import SEED, Iteration, State
 from optax_ada._engine.leaves import nbytes
 from optax_ada._engine.plan import Plan
 from optax_ada._engine.program import program_for
-from optax_ada._engine.request import Group, Outcome, Recorder, Request, Store
+from optax_ada._engine.request import Group, Outcome, Points, Recorder, Request, Store
 from optax_ada._engine.states import Kept, States
 from optax_ada._engine.task import PlannedGroup, Task
 from optax_ada._engine.tracing import Traced
@@ -40,7 +40,7 @@ def run(
     with settings.engine_settings(), contextlib.ExitStack() as stack:
         groups = request.points.groups()
         with together():
-            traces = trace(system, request)
+            traces = trace(system, request.points, request.settings)
             arrays = results.allocate(request, recorder, groups, traces)
             plans = [_plan(request, recorder, *pair) for pair in zip(groups, traces, strict=True)]
             known = resume.series.known if resume and resume.series else {}
@@ -71,15 +71,15 @@ def run(
     return Outcome(arrays.records, arrays.diverged_at, _states(request, planned), chunk)
 
 
-def trace(system: Iteration[State], request: Request[State]) -> list[Traced[State]]:
+def trace(system: Iteration[State], points: Points, shared: object = ()) -> list[Traced[State]]:
     """The system traced for each group. What is wrong with it shows here, before any run."""
-    values = request.points.take(np.zeros(1, int))
+    values = points.take(np.zeros(1, int))
     point = {name: jax.ShapeDtypeStruct((), axis.dtype) for name, axis in values.items()}
     platform = settings.local_devices()[0].platform
     with settings.engine_settings():
         return [
-            tracing.traced(system, group.static, point, request.settings, platform)
-            for group in request.points.groups()
+            tracing.traced(system, group.static, point, shared, platform)
+            for group in points.groups()
         ]
 
 

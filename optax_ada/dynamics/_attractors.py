@@ -11,20 +11,26 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial.distance import cdist
 
-from optax_ada.dynamics._exponents.largest import lyapunov
-from optax_ada.dynamics._motion.edges import reusable
+from optax_ada.dynamics._exponents import largest
+from optax_ada.dynamics._exponents.growth import (
+    GrowthProbe,
+    Observables,
+    Perturbation,
+    Seeding,
+    Window,
+)
 from optax_ada.dynamics._motion.sketch import sketch
 from optax_ada.dynamics._vectors import flattened
 from optax_ada.sweeps import System
 from optax_ada.sweeps._shared import Grid, GridLike, Measured, Probe, Run, measure
 
 State = TypeVar("State")
-_Seen = dict[str, jax.Array]
 
 # The positions that are kept from each half of the window, and those whose neighbours are sought.
 _KEPT, _QUERIES = 256, 64
@@ -71,31 +77,29 @@ def attractors(
         >>> found["attractor"].values.tolist(), found["share"].values.tolist()
         ([1, -1, 0, 0, -1], [0.4, 0.2])
     """
-    grid = reusable(grid)
-    points = Grid(grid)
+    points, window = Grid(grid), Window.checked(steps, transient, warm_start=False)
     starts = [over] if isinstance(over, str) else list(dict.fromkeys(over))
     if not starts or not set(starts) <= set(points.dims):
         raise ValueError(f"over must name some of the grid's axes, {points.dims}; got {over!r}.")
-    if taken := sorted({"attractor", "share", "rank"} & points.coords.keys()):
-        raise ValueError(f"attractors reports {taken[0]!r} itself, so the axis needs another name.")
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance must be between 0 and 1; got {tolerance}.")
-    report = lyapunov(system, grid, steps=steps, transient=transient, progress=progress)
-    sampled = measure(
+    report = measure(
         system,
-        grid,
+        points,
         _PositionProbe(),
-        (),
+        window.seeding,
         _sample,
         purpose="attractors",
-        steps=steps,
-        transient=transient,
+        steps=window.steps,
+        transient=window.transient,
+        lead_in=window.lead_in,
         dims={"_positions": ("_half", "_sample", "_coordinate")},
+        added=("attractor", "share", "rank"),
         progress=progress,
     )
-    unstable = report["lyapunov"] > np.maximum(2 * report["lyapunov_error"], 1 / steps)
-    positions = sampled["_positions"].where(sampled["diverged_at"] < 0)
-    arrays = positions, sampled["_first_norm"], unstable
+    largest.explain_missing(report["lyapunov"], report["diverged_at"])
+    unstable = report["lyapunov"] > np.maximum(2 * report["lyapunov_error"], 1 / window.steps)
+    arrays = report["_positions"].where(report["diverged_at"] < 0), report["_first_norm"], unstable
     others: list[Hashable] = [dim for dim in points.dims if dim not in starts]
     ordered = [array.transpose(*others, *starts, ...) for array in arrays]
     runs = np.prod([report.sizes[dim] for dim in starts])
@@ -104,34 +108,41 @@ def attractors(
     counts = np.array([np.bincount(row + 1, minlength=max(labels.max(), 0) + 2) for row in labels])
     shares = (counts[:, 1:] / runs).reshape(*ordered[2].shape[: len(others)], -1)
     attractor = xr.Variable(ordered[2].dims, labels.reshape(ordered[2].shape))
-    report = report.assign(
+    report = report.drop_vars(["_positions", "_first_norm"]).assign(
         attractor=attractor.transpose(*points.dims), share=([*others, "rank"], shares)
     )
     return report.assign_coords(rank=np.arange(shares.shape[-1]))
 
 
-@dataclasses.dataclass(frozen=True)
-class _PositionProbe(Probe[jax.Array, tuple[jax.Array, jax.Array], object]):
-    """Records a sketch of each position, and carries that of the first."""
+_Carried = tuple[Perturbation, jax.Array]
 
-    def init(self, run: Run[State], state: State) -> jax.Array:
-        return sketch(flattened(run.position(state), jax.dtypes.canonicalize_dtype(float)))
+
+@dataclasses.dataclass(frozen=True)
+class _PositionProbe(Probe[_Carried, tuple, Seeding]):
+    """Records the tangent's growth, the norm of the first position, and a sketch of each."""
+
+    def init(self, run: Run[State], state: State) -> _Carried:
+        return GrowthProbe().init(run, state), jnp.linalg.norm(_sketched(run, state))
 
     def step(
-        self, run: Run[State], state: State, carried: jax.Array, t: jax.Array, settings: object
-    ) -> tuple[State, _Seen, jax.Array, tuple[jax.Array, jax.Array]]:
-        return *run.step(state, t), carried, (carried, self.init(run, state))
+        self, run: Run[State], state: State, carried: _Carried, t: jax.Array, settings: Seeding
+    ) -> tuple[State, Observables, _Carried, tuple]:
+        perturbation, first_norm = carried
+        new, seen, perturbation, growth = GrowthProbe().step(run, state, perturbation, t, settings)
+        return new, seen, (perturbation, first_norm), (growth, first_norm, _sketched(run, state))
 
 
-def _sample(runs: Measured[tuple[jax.Array, jax.Array]]) -> dict[str, np.ndarray]:
-    first, path = map(np.asarray, runs.evidence)
+def _sketched(run: Run[State], state: State) -> jax.Array:
+    return sketch(flattened(run.position(state), jax.dtypes.canonicalize_dtype(float)))
+
+
+def _sample(runs: Measured[tuple]) -> dict[str, np.ndarray]:
+    growth, first_norms, path = runs.evidence
     half = path.shape[1] // 2
     # The steps are random, since an even stride would see only one phase of a 2-cycle.
     kept = np.random.RandomState(0).permutation(half)[:_KEPT]
-    return {
-        "_positions": path[:, [kept, kept + half]],
-        "_first_norm": np.linalg.norm(first[:, 0].astype(float), axis=-1),
-    }
+    sampled = {"_positions": path[:, [kept, kept + half]], "_first_norm": first_norms[:, 0]}
+    return largest.summarize(runs._replace(evidence=growth)) | sampled
 
 
 class _Cloud(NamedTuple):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from optax_ada import _engine
 from optax_ada._engine import Point, Stepped
-from optax_ada.sweeps._grid import Grid, GridLike
+from optax_ada.sweeps._grid import Grid
 from optax_ada.sweeps._observables import Recorded, recorded
 from optax_ada.sweeps._routing import Taker, check_taken
 from optax_ada.sweeps._system import Observables, State, System
@@ -85,27 +85,21 @@ def finite_flags(
     return _engine.all_finite(seen), _engine.all_finite(() if system.position else state)
 
 
-def names_in_loss(system: System, request: _engine.Request) -> set[str]:
+def names_in_loss(system: System, form: _engine.Iteration, grid: Grid) -> set[str]:
     """The grid's names that change a step's `loss` even where the state is the same."""
-    traces = _engine.trace(plain(system), request)
+    traces = _engine.trace(form, grid)
     traced = {name for each in traces for name in each.names_read.seen.get("loss", ())}
-    static = {name for group in request.points.groups() for name in group.static}
+    static = {name for group in grid.groups() for name in group.static}
     return traced | (static & system.training.loss_names if system.training else set())
 
 
-def prepared(
-    system: System,
-    form: _engine.Iteration,
-    grid: GridLike,
-    ask: Callable[[Grid], _engine.Request],
-) -> tuple[Grid, _engine.Request]:
+def prepared(system: System, form: _engine.Iteration, points: Grid, settings: object = ()) -> Grid:
     """Checks the grid against the system and traces it, so that mistakes show before any run."""
     __tracebackhide__ = True
-    points = Grid(grid)
     if system.training and points.traced.keys() & system.training.static_names:
         points = points.with_static(system.training.static_names)
     try:
-        return _checked(system, form, points, ask)
+        return _checked(system, form, points, settings)
     except TypeError as error:
         # Flags and single values cost at most one more program as Python values, so they need no
         # mark. They are traced if they can be, so that another value needs no compile.
@@ -116,7 +110,7 @@ def prepared(
         ]
         if not cheap:
             raise
-    return _checked(system, form, points.with_static(cheap), ask)
+    return _checked(system, form, points.with_static(cheap), settings)
 
 
 def _may_need_python(grid: Grid, error: TypeError) -> list[str]:
@@ -130,11 +124,8 @@ def _may_need_python(grid: Grid, error: TypeError) -> list[str]:
     return [name for name, own in grid.traced.items() if own.dtype.kind != "f" and name != "seed"]
 
 
-def _checked(
-    system: System, form: _engine.Iteration, grid: Grid, ask: Callable[[Grid], _engine.Request]
-) -> tuple[Grid, _engine.Request]:
+def _checked(system: System, form: _engine.Iteration, grid: Grid, settings: object) -> Grid:
     __tracebackhide__ = True
-    request = ask(grid)
     with _engine.engine_settings():
         for point in grid.extremes():
             try:
@@ -149,7 +140,7 @@ def _checked(
                 error.add_note(f"The system was given the grid point {values}.")
                 raise
     try:
-        _engine.trace(form, request)
+        _engine.trace(form, grid, settings)
     except jax.errors.UnexpectedTracerError as error:
         raise TypeError(
             "A Python object, such as a TrainState's tx, kept a traced value of the grid from one "
@@ -159,7 +150,7 @@ def _checked(
         if note := _remedy(grid, error):
             error.add_note(note)
         raise
-    return grid, request
+    return grid
 
 
 def _remedy(grid: Grid, error: Exception) -> str | None:

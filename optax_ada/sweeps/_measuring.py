@@ -16,8 +16,7 @@ import xarray as xr
 from optax_ada import _engine
 from optax_ada._engine import Arrays, Point, Stepped
 from optax_ada.sweeps import _bridge, _results
-from optax_ada.sweeps._counts import checked_span
-from optax_ada.sweeps._grid import Grid, GridLike
+from optax_ada.sweeps._grid import Grid
 from optax_ada.sweeps._observables import Recorded
 from optax_ada.sweeps._progress import progress_bar
 from optax_ada.sweeps._system import State, System
@@ -67,21 +66,6 @@ class Measured(NamedTuple, Generic[Evidence]):
     evidence: Evidence
     observables: Arrays
     diverged_at: np.ndarray
-    position_dtypes: tuple[np.dtype, ...]
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Traits:
-    """What tracing learns of a system. It holds no arrays, so recording it costs nothing."""
-
-    position_dtypes: tuple[np.dtype, ...]
-
-
-class _Record(NamedTuple, Generic[Evidence]):
-    evidence: Evidence
-    observables: Recorded
-    traits: _Traits
 
 
 class _Probed(NamedTuple, Generic[State, Carried]):
@@ -91,7 +75,7 @@ class _Probed(NamedTuple, Generic[State, Carried]):
 
 def measure(
     system: System,
-    grid: GridLike,
+    grid: Grid,
     probe: Probe[Carried, Evidence, Settings],
     settings: Settings,
     summarize: Callable[[Measured[Evidence]], Arrays],
@@ -118,24 +102,16 @@ def measure(
         dims: Names the axes that a result has after those of the grid.
         added: Names that the caller will add to the dataset, and no axis may have.
     """
-    steps, transient = checked_span(steps, transient)
-    trailing = dims or {}
-    shared = jax.tree.map(_scalar, settings)
-
-    def ask(points: Grid) -> _engine.Request:
-        chain = points.chain_length() if warm_start else 0
-        return _engine.Request(
-            points, _engine.Schedule(steps, transient, 1, chain, lead_in), shared
-        )
-
+    trailing, shared = dims or {}, jax.tree.map(_scalar, settings)
     form = _bridge.adapted(system, probe, functools.partial(_with_probe, probe))
-    points, request = _bridge.prepared(system, form, grid, ask)
+    points = _bridge.prepared(system, form, grid, shared)
+    chain = points.chain_length() if warm_start else 0
+    schedule = _engine.Schedule(steps, transient, 1, chain, lead_in)
+    request: _engine.Request = _engine.Request(points, schedule, shared)
 
     def summary(records: _engine.Records) -> Arrays:
-        evidence, observables, traits = records.seen
-        measured = Measured(
-            evidence, dict(observables), records.diverged_at, traits.position_dtypes
-        )
+        evidence, observables = records.seen
+        measured = Measured(evidence, observables, records.diverged_at)
         # Runs that diverged or stand still give NaN, which is no cause for a warning.
         with np.errstate(all="ignore"):
             arrays = {name: np.asarray(array) for name, array in summarize(measured).items()}
@@ -150,7 +126,7 @@ def measure(
         outcome = _engine.run(
             form, request, _engine.Recorder(summary, summarizes=True), store, report
         )
-    return _results.dataset(outcome, points, request.schedule, system.description, trailing, {})
+    return _results.dataset(outcome, points, schedule, system.description, trailing, {})
 
 
 def _current_folder(folder: _results.Folder | None, purpose: str) -> _results.Folder | None:
@@ -200,11 +176,9 @@ def _with_probe(probe: Probe, system: System) -> _engine.Iteration[_Probed]:
     def step(
         old: _Probed, t: jax.Array, point: Point, settings: object, *fed: object
     ) -> Stepped[_Probed]:
-        run = run_at(point, *fed)
-        state, seen, carried, evidence = probe.step(run, *old, t, settings)
-        traits = _Traits(tuple(leaf.dtype for leaf in run.position(state)))
+        state, seen, carried, evidence = probe.step(run_at(point, *fed), *old, t, settings)
         scalars = Recorded((name, value) for name, value in seen.items() if not value.shape)
-        record = _Record(evidence, scalars, traits)
+        record = evidence, scalars
         return Stepped(_Probed(state, carried), record, *_bridge.finite_flags(system, state, seen))
 
     def lead(

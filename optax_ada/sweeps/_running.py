@@ -56,13 +56,9 @@ def sweep(
         (('learning_rate', 'step'), [-1, 64])
     """
     span, every = checked_span(steps, transient), whole_number("every", every, 1)
-
-    def ask(points: Grid) -> _engine.Request:
-        chain = points.chain_length() if warm_start else 0
-        return _engine.Request(points, _engine.Schedule(*span, every, chain))
-
     form = _bridge.plain(system)
-    points, request = _bridge.prepared(system, form, grid, ask)
+    points = _bridge.prepared(system, form, Grid(grid))
+    schedule = _engine.Schedule(*span, every, points.chain_length() if warm_start else 0)
     dims: dict[str, list[str]] = {}
 
     def named(records: _engine.Records[_engine.Arrays]) -> _engine.Arrays:
@@ -77,17 +73,15 @@ def sweep(
             )
         return arrays
 
-    recorded = request.schedule.recorded
+    recorded = schedule.recorded
     # pandas may copy the coordinate `step` into 64 bits for its index.
     recorder = _engine.Recorder(named, spare_bytes=12 * len(recorded))
     with progress_bar(points.size, "runs", progress, resume_dir) as report:
         store = _results.store(resume_dir, trust_resume_dir)
-        outcome = _engine.run(form, request, recorder, store, report)
+        outcome = _engine.run(form, _engine.Request(points, schedule), recorder, store, report)
     step = np.arange(recorded.start, recorded.stop, recorded.step, dtype=np.int32)
-    runs = _results.dataset(
-        outcome, points, request.schedule, system.description, dims, {"step": step}
-    )
-    runs.attrs["names_in_loss"] = " ".join(sorted(_bridge.names_in_loss(system, request)))
+    runs = _results.dataset(outcome, points, schedule, system.description, dims, {"step": step})
+    runs.attrs["names_in_loss"] = " ".join(sorted(_bridge.names_in_loss(system, form, points)))
     return runs
 
 
@@ -107,19 +101,15 @@ def final_state(system: System[State], point: Mapping[str, object], *, steps: in
         >>> sweeps.final_state(system, {"learning_rate": 0.25}, steps=3).params
         Array(0.125, dtype=float32)
     """
-    steps = whole_number("steps", steps, 1)
-
-    def ask(points: Grid) -> _engine.Request[State]:
-        if points.size != points.shape[-1]:
-            raise ValueError(
-                f"Only the last axis of point may have several values; got {points.shape}."
-            )
-        chain = points.chain_length() if points.size > 1 else 0
-        return _engine.Request(points, _engine.Schedule(steps, steps, chain=chain), keep_at=steps)
-
-    form = _bridge.plain(system)
-    grid = {name: _as_axis(value) for name, value in point.items()}
-    _, request = _bridge.prepared(system, form, grid, ask)
+    steps, form = whole_number("steps", steps, 1), _bridge.plain(system)
+    points = Grid({name: _as_axis(value) for name, value in point.items()})
+    if points.size != points.shape[-1]:
+        raise ValueError(
+            f"Only the last axis of point may have several values; got {points.shape}."
+        )
+    points = _bridge.prepared(system, form, points)
+    schedule = _engine.Schedule(steps, steps, chain=points.chain_length() if points.size > 1 else 0)
+    request: _engine.Request[State] = _engine.Request(points, schedule, keep_at=steps)
     nothing: _engine.Recorder[object] = _engine.Recorder(lambda records: {})
     return _engine.run(form, request, nothing, shared=False).states.state(0)
 

@@ -151,7 +151,7 @@ def test_a_map_and_its_start_each_get_their_names():
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match=r"over must name.*\('a', 'start'\); got 'seed'"):
         attractors(CUBIC, {"a": [1.5], "start": [0.1]}, over="seed")
-    with pytest.raises(ValueError, match="reports 'rank' itself"):
+    with pytest.raises(ValueError, match="'rank' is the name of an axis"):
         attractors(CUBIC, {"rank": [{"a": 1.5}], "start": [0.1]})
 
 

@@ -16,8 +16,7 @@ def run(system, grid, schedule, **request):
 
 
 def traced(system, grid):
-    asked = _engine.Request(Grid(grid), _engine.Schedule(1))
-    return _engine.trace(_bridge.plain(system), asked)[0]
+    return _engine.trace(_bridge.plain(system), Grid(grid))[0]
 
 
 def lowered(system, grid, chunk, schedule=None):

@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optax_ada.dynamics._exponents.tangents import tangent_step
 from optax_ada.dynamics._vectors import floats_of, inner_product, random_like
@@ -66,15 +65,9 @@ class Perturbation(NamedTuple):
     length: jax.Array
 
 
-class Growth(NamedTuple):
-    """The log of the factor by which a step stretched a tangent; NaN if it has no derivative."""
-
-    growth: jax.Array | np.ndarray
-
-
 @dataclasses.dataclass(frozen=True)
-class GrowthProbe(Probe[Perturbation, Growth, Seeding]):
-    """Records `Growth`, measured on the position."""
+class GrowthProbe(Probe[Perturbation, jax.Array, Seeding]):
+    """Records the log of the factor by which each step stretches a tangent of the position."""
 
     def init(self, run: Run[State], state: State) -> Perturbation:
         require_floats(run.position(state))
@@ -83,7 +76,7 @@ class GrowthProbe(Probe[Perturbation, Growth, Seeding]):
 
     def step(
         self, run: Run[State], state: State, carried: Perturbation, t: jax.Array, settings: Seeding
-    ) -> tuple[State, Observables, Perturbation, Growth]:
+    ) -> tuple[State, Observables, Perturbation, jax.Array]:
         new, seen, pushed = tangent_step(lambda state: run.step(state, t), state, carried.tangent)
         real = carried.length.dtype
         restart = (t == settings.restart_at) | ~((carried.length > 0) & (carried.length < jnp.inf))
@@ -96,7 +89,7 @@ class GrowthProbe(Probe[Perturbation, Growth, Seeding]):
             tangent.append(leaf + share.astype(leaf.dtype) * start if hit else leaf)
             measured += [tangent[-1]] if hit else []
         length = jnp.sqrt(inner_product(measured, measured, real))
-        return new, seen, Perturbation(tangent, length), Growth(log_length(length))
+        return new, seen, Perturbation(tangent, length), log_length(length)
 
 
 def log_length(length: jax.Array) -> jax.Array:

@@ -6,9 +6,9 @@ import numpy as np
 import xarray as xr
 
 from optax_ada.dynamics import _series
-from optax_ada.dynamics._exponents.growth import Growth, GrowthProbe, Window
+from optax_ada.dynamics._exponents.growth import GrowthProbe, Window
 from optax_ada.sweeps import System
-from optax_ada.sweeps._shared import Folder, GridLike, Measured, measure
+from optax_ada.sweeps._shared import Folder, Grid, GridLike, Measured, measure
 
 _STRETCHES = 16
 
@@ -44,14 +44,9 @@ def lyapunov(
         -0.6931
     """
     window = Window.checked(steps, transient, warm_start)
-
-    def summarize(runs: Measured[Growth]) -> dict[str, np.ndarray]:
-        exponent, error = estimate(np.asarray(runs.evidence.growth), runs.diverged_at >= 0)
-        return {"lyapunov": exponent, "lyapunov_error": error}
-
     report = measure(
         system,
-        grid,
+        Grid(grid),
         GrowthProbe(),
         window.seeding,
         summarize,
@@ -66,6 +61,11 @@ def lyapunov(
     )
     explain_missing(report["lyapunov"], report["diverged_at"])
     return report
+
+
+def summarize(runs: Measured) -> dict[str, np.ndarray]:
+    exponent, error = estimate(runs.evidence, runs.diverged_at >= 0)
+    return {"lyapunov": exponent, "lyapunov_error": error}
 
 
 def estimate(growth: np.ndarray, diverged: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,16 @@ from optax_ada.dynamics._exponents.growth import (
 )
 from optax_ada.dynamics._vectors import dimension, flattened, floats_of
 from optax_ada.sweeps import System
-from optax_ada.sweeps._shared import Folder, GridLike, Measured, Probe, Run, measure, whole_number
+from optax_ada.sweeps._shared import (
+    Folder,
+    Grid,
+    GridLike,
+    Measured,
+    Probe,
+    Run,
+    measure,
+    whole_number,
+)
 
 State = TypeVar("State")
 
@@ -70,7 +79,7 @@ def lyapunov_spectrum(
     window = Window.checked(steps, transient, warm_start, thorough=True)
     report = measure(
         system,
-        grid,
+        Grid(grid),
         _SpectrumProbe(None if count is None else whole_number("count", count, 1)),
         window.seeding,
         _summarize,

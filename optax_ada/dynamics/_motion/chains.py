@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from optax_ada.dynamics._exponents.growth import CHAINED, LEAST_STEPS, Growth, GrowthProbe
+from optax_ada.dynamics._exponents.growth import CHAINED, LEAST_STEPS, GrowthProbe
 from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.evidence import Evidence
 from optax_ada.sweeps import System
-from optax_ada.sweeps._shared import GridLike, Measured, checked_span, measure, whole_number
+from optax_ada.sweeps._shared import Grid, GridLike, Measured, measure, whole_number
 
 
 def diagnose_chain(
@@ -52,14 +52,13 @@ def diagnose_chain(
         >>> report["regime"].sel(r=[2.7, 3.3, 3.88], method="nearest").values.tolist()
         ['settled', 'periodic', 'chaotic']
     """
-    window = whole_number("window", window, 2)
-    steps, _ = checked_span(steps, 0)
+    steps, window = whole_number("steps", steps, 1), whole_number("window", window, 2)
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be >= 0; got {tolerance}.")
     if observable in ("spread", "lyapunov", "regime", "period"):
         raise ValueError(f"diagnose_chain reports {observable!r} itself: rename the observable.")
 
-    def summarize(runs: Measured[Growth]) -> dict[str, np.ndarray]:
+    def summarize(runs: Measured) -> dict[str, np.ndarray]:
         if observable not in runs.observables:
             names = list(runs.observables)
             raise ValueError(f"observable must be one of {names}; got {observable!r}.")
@@ -67,12 +66,12 @@ def diagnose_chain(
         return {
             observable: values.min(1) / 2 + values.max(1) / 2,
             "spread": np.ptp(values, axis=1),
-            "lyapunov": np.mean(runs.evidence.growth, 1, dtype=float),
+            "lyapunov": np.mean(runs.evidence, 1, dtype=float),
         }
 
     report = measure(
         system,
-        grid,
+        Grid(grid),
         GrowthProbe(),
         CHAINED,
         summarize,

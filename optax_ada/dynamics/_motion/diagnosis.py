@@ -4,7 +4,6 @@ import functools
 import zlib
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
@@ -18,7 +17,7 @@ from optax_ada.dynamics._motion.probe import (
     MotionSettings,
 )
 from optax_ada.sweeps import System
-from optax_ada.sweeps._shared import Folder, GridLike, Measured, measure
+from optax_ada.sweeps._shared import Folder, Grid, GridLike, Measured, measure
 
 
 def diagnose(
@@ -68,9 +67,9 @@ def diagnose(
     version = zlib.crc32(" ".join(rules.CRITERIA).encode())
     report = measure(
         system,
-        grid,
+        Grid(grid),
         MotionProbe(),
-        MotionSettings(*window.seeding, last_quarter),
+        MotionSettings(window.seeding, last_quarter),
         functools.partial(_summarize, record),
         purpose=f"diagnose {version:08x}",
         steps=window.steps,
@@ -95,11 +94,8 @@ def _summarize(recorded: Sequence[str], runs: Measured[MotionRecord]) -> dict[st
     """Each run's results, with its place among the criteria as its `regime`."""
     record = runs.evidence
     growth, moves, norms = map(np.asarray, (record.growth, record.move, record.norm))
-    precision = max(float(jnp.finfo(dtype).eps) for dtype in runs.position_dtypes)
-    diverged = runs.diverged_at >= 0
-    evidence = Evidence(
-        moves, norms[:, -1], norms[:, 0], diverged, precision, growth, record.noise.present
-    )
+    diverged, precision, noisy = runs.diverged_at >= 0, record.traits.precision, record.traits.noisy
+    evidence = Evidence(moves, norms[:, -1], norms[:, 0], diverged, precision, growth, noisy)
     places, periods = rules.judge(evidence)
     # A cycle's spectrum is all lines.
     broadband = np.zeros(len(periods))

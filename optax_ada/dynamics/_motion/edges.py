@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -14,8 +13,6 @@ from optax_ada.dynamics._motion import rules
 from optax_ada.dynamics._motion.diagnosis import diagnose
 from optax_ada.sweeps import System
 from optax_ada.sweeps._shared import Grid
-
-AnyGrid = TypeVar("AnyGrid")
 
 _UNKNOWN, _HELD = "undetermined", "held"
 # Bounds the search for a boundary at exactly 0, which no relative tolerance can close in on.
@@ -63,7 +60,9 @@ def boundaries(
              below       above  value
         0  settled  periodic 2    3.0
     """
-    grid = reusable(grid)
+    if isinstance(grid, Mapping):
+        # Each round reads the axes again, which an iterator would not allow.
+        grid = {name: list(own) if isinstance(own, Iterator) else own for name, own in grid.items()}
     axis, probes = _varied_axis(grid)
     if not 0 < rtol < 1:
         raise ValueError(f"rtol must be between 0 and 1; got {rtol}.")
@@ -88,14 +87,6 @@ def boundaries(
     table = pd.DataFrame(_rows(labels), columns=["below", "above", "lower", "upper", "value"])
     table.attrs["runs"] = len(labels)
     return table
-
-
-def reusable(grid: AnyGrid) -> AnyGrid:
-    """The grid with a list in place of each iterator, which only one sweep could read."""
-    if not isinstance(grid, Mapping):
-        return grid
-    lists = {name: list(axis) for name, axis in grid.items() if isinstance(axis, Iterator)}
-    return cast(AnyGrid, {**grid, **lists})
 
 
 def _varied_axis(grid: Mapping[str, object]) -> tuple[str, list[float]]:

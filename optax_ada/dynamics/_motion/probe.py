@@ -29,8 +29,7 @@ FIT_OBSERVABLES = ("error", "loss")
 class MotionSettings(NamedTuple):
     """The tangent's `Seeding`, and the first step of the window's last quarter."""
 
-    restart_at: int
-    renewal: float
+    seeding: Seeding
     last_quarter: int
 
 
@@ -44,10 +43,14 @@ class Memory(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Noise:
-    """Whether the steps draw random numbers. It holds no arrays, so recording it costs nothing."""
+class Traits:
+    """Whether the steps draw random numbers, and the precision of the position's coarsest type.
 
-    present: bool
+    It holds no arrays, so recording it costs nothing.
+    """
+
+    noisy: bool
+    precision: float
 
 
 class MotionRecord(NamedTuple):
@@ -65,7 +68,7 @@ class MotionRecord(NamedTuple):
     move: jax.Array | np.ndarray
     norm: jax.Array | np.ndarray
     first_fit: jax.Array | np.ndarray | None
-    noise: Noise
+    traits: Traits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +93,8 @@ class MotionProbe(Probe[Memory, MotionRecord, MotionSettings]):
     def step(
         self, run: Run[State], state: State, carried: Memory, t: jax.Array, settings: MotionSettings
     ) -> tuple[State, Observables, Memory, MotionRecord]:
-        seeding = Seeding(settings.restart_at, settings.renewal)
-        new, seen, perturbation, grown = GrowthProbe().step(
-            run, state, carried.perturbation, t, seeding
+        new, seen, perturbation, growth = GrowthProbe().step(
+            run, state, carried.perturbation, t, settings.seeding
         )
         before, after = run.position(state), run.position(new)
         carried, late = _with_firsts(carried, seen, after), t >= settings.last_quarter
@@ -107,11 +109,11 @@ class MotionProbe(Probe[Memory, MotionRecord, MotionSettings]):
                 cpu=lambda: jax.lax.cond(late, replay, lambda: carried.first_fit), default=replay
             )
         record = MotionRecord(
-            grown.growth,
+            growth,
             sketch(flattened(move, carried.first_norm.dtype)),
             jnp.where(late, _norm(after), carried.first_norm),
             first_fit,
-            Noise(bool(carried.first_position)),
+            Traits(bool(carried.first_position), max(float(jnp.finfo(x).eps) for x in after)),
         )
         return new, seen, carried._replace(perturbation=perturbation), record
 

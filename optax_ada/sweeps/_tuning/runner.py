@@ -1,9 +1,7 @@
 """Runs trials from one step to a later one, on the engine."""
 
 import dataclasses
-import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
@@ -13,18 +11,13 @@ import numpy as np
 from optax_ada import _engine
 from optax_ada.sweeps import _bridge, _metric
 from optax_ada.sweeps._axes import Static
-from optax_ada.sweeps._grid import Grid, GridLike
+from optax_ada.sweeps._grid import Grid
 from optax_ada.sweeps._system import Observables, State, System
 from optax_ada.sweeps._tuning.space import Space, Values
 
 _FULL_LOSS = "full_loss"
 # An observable with more numbers than this has no curve: 256 trials could fill the memory.
 _LARGEST_RECORDED = 1000
-
-# They are kept so that a second search compiles nothing.
-_with_full_loss: "weakref.WeakKeyDictionary[System, dict[bool, System]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class Stretch(NamedTuple, Generic[State]):
@@ -67,31 +60,26 @@ class Runner(Generic[State]):
         loss = _FULL_LOSS if is_noisy else "loss"
         # The metric is foreseen here if it can be, so that the system is traced only once.
         foreseen = metric or ("held_out" if system.observe else loss)
-        self._choose_form(system, foreseen, maximize)
-        grid, request = _bridge.prepared(
-            self._system,
-            self._form,
-            self._table(examples),
-            lambda grid: _engine.Request(grid, _engine.Schedule(1)),
-        )
+        form = _scored_by(foreseen, system, maximize, is_old)
+        grid = _bridge.prepared(system, form, self._grid(examples))
         self._static = set(space.names) - set(grid.traced)
-        scalars = [name for name, shape in self._shapes_at(request).items() if not shape]
+        scalars = [name for name, shape in _curve_shapes(form, grid).items() if not shape]
         scalars += [_FULL_LOSS] * (
             has_full_loss and _FULL_LOSS not in scalars and _FULL_LOSS in (metric, loss)
         )
         self.metric = metric or _metric.default_metric(
-            scalars, lambda: _bridge.names_in_loss(self._system, request) & set(space.sides), loss
+            scalars, lambda: _bridge.names_in_loss(system, form, grid) & set(space.sides), loss
         )
         if self.metric not in scalars:
             raise ValueError(
                 f"metric must name one of the scalar observables {scalars}; got {metric!r}."
             )
         self.maximize = _metric.higher_is_better(self.metric, maximize)
-        self._choose_form(system, self.metric, maximize)
-        self._shapes = self._shapes_at(request)
+        self._form = _scored_by(self.metric, system, maximize, is_old)
+        self._shapes = _curve_shapes(self._form, grid)
         if is_old:
             self._shapes = {name: () for name in (self.metric, "loss") if name in scalars}
-        self._traces = _engine.trace(self._form, request)
+        self._traces = _engine.trace(self._form, grid)
         self.state_bytes = seeds * max(traced.lane_bytes for traced in self._traces)
 
     def chunk(self, trials: int, steps: int) -> int:
@@ -114,7 +102,7 @@ class Runner(Generic[State]):
         first = range(steps, begin, -every)[-1] if start else 0
         # A step's record comes before its update, so one more step is taken, and thrown away.
         schedule = _engine.Schedule(steps + 1, first, every, start=begin)
-        grid, is_spare = Grid(self._table(points)), steps == self._loader_ends_at
+        grid, is_spare = self._grid(points), steps == self._loader_ends_at
         request = _engine.Request(
             grid, schedule, start=start, keep_at=steps, chunk=chunk, spare_step=is_spare
         )
@@ -127,33 +115,11 @@ class Runner(Generic[State]):
             records[name].swapaxes(1, 2)[recorded >= diverged_at[:, None]] = np.nan
         return Stretch(recorded, records, diverged_at, outcome.states)
 
-    def _choose_form(self, system: System[State], metric: str, maximize: bool | None) -> None:
-        if metric == _FULL_LOSS and system.training and system.training.full_loss:
-            known = _with_full_loss.setdefault(system, {})
-            system = known.setdefault(self._is_old, _observing_full_loss(system, self._is_old))
-        self._system, self._form = system, _bridge.plain(system)
-        if maximize:
-            adapt = functools.partial(_allowing_a_perfect_score, metric)
-            self._form = _bridge.adapted(system, ("maximized", metric), adapt)
-
-    def _shapes_at(self, request: _engine.Request) -> dict[str, tuple[int, ...]]:
-        """The observables that get a curve: the small ones that have one shape at all points."""
-        first, *others = (
-            {name: spec.shape for specs in traced.record for name, spec in specs.items()}
-            for traced in _engine.trace(self._form, request)
-        )
-        return {
-            name: shape
-            for name, shape in first.items()
-            if math.prod(shape) <= _LARGEST_RECORDED and name not in ("step", "trial")
-            if all(other.get(name) == shape for other in others)
-        }
-
     def _wanted(self, records: _engine.Records[_engine.Arrays]) -> _engine.Arrays:
         arrays = {**records.seen, **records.observed}
         return {name: arrays[name] for name in self._shapes}
 
-    def _table(self, points: Sequence[Values]) -> GridLike:
+    def _grid(self, points: Sequence[Values]) -> Grid:
         rows = [
             {
                 name: Static(value) if name in self._static else value
@@ -161,10 +127,35 @@ class Runner(Generic[State]):
             }
             for point in points
         ]
-        return {"_trial": rows, "seed": range(self.seeds)} if self.seeds > 1 else {"_trial": rows}
+        return Grid({"_trial": rows} | ({"seed": range(self.seeds)} if self.seeds > 1 else {}))
 
 
-def _observing_full_loss(system: System[State], is_old: bool) -> System[State]:
+def _curve_shapes(form: _engine.Iteration, grid: Grid) -> dict[str, tuple[int, ...]]:
+    """The observables that get a curve: the small ones that have one shape at all points."""
+    first, *others = (
+        {name: spec.shape for specs in traced.record for name, spec in specs.items()}
+        for traced in _engine.trace(form, grid)
+    )
+    return {
+        name: shape
+        for name, shape in first.items()
+        if math.prod(shape) <= _LARGEST_RECORDED and name not in ("step", "trial")
+        if all(other.get(name) == shape for other in others)
+    }
+
+
+def _scored_by(
+    metric: str, system: System[State], maximize: bool | None, is_old: bool
+) -> _engine.Iteration[State]:
+    """The form of a system that records `metric`. It is kept, with its programs."""
+    if metric == _FULL_LOSS and system.training and system.training.full_loss:
+        return _bridge.adapted(system, (metric, is_old), lambda own: _with_full_loss(own, is_old))
+    if maximize:
+        return _bridge.adapted(system, metric, lambda own: _allowing_a_perfect_score(metric, own))
+    return _bridge.plain(system)
+
+
+def _with_full_loss(system: System[State], is_old: bool) -> _engine.Iteration[State]:
     training, others = system.training, system.observe
 
     def observe(state: State, /, **point: object) -> Observables:
@@ -176,7 +167,7 @@ def _observing_full_loss(system: System[State], is_old: bool) -> System[State]:
         seen = others(state, **point) if others else {}
         return {_FULL_LOSS: training.full_loss(state, **point), **seen}
 
-    return dataclasses.replace(system, observe=observe)
+    return _bridge.plain(dataclasses.replace(system, observe=observe))
 
 
 def _allowing_a_perfect_score(metric: str, system: System[State]) -> _engine.Iteration[State]:
