@@ -31,7 +31,13 @@ def results(folder=None):
     found = sweeps.tune(
         halving, space, steps=9, trials=32, metric="x", maximize=True, progress=False
     )
+    streamed = sweeps.training(
+        lambda w, batch: (w - batch) ** 2, 0.0, optax.sgd, data=lambda step, seed: seed + step / 70
+    )
+    seeds = {"learning_rate": grid["learning_rate"], "seed": range(3)}
+    fed = quiet_sweep(streamed, seeds, steps=70, resume_dir=folder and f"{folder}-streamed")
     return runs.assign(
+        streamed=fed["loss"].isel(step=-1, drop=True),
         period=report["period"],
         lyapunov=report["lyapunov"],
         table=quiet_sweep(halving, table, steps=3)["x"].isel(step=2, drop=True),

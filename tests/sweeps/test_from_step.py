@@ -207,6 +207,17 @@ def test_tune_gives_the_users_state_with_the_best_optimizer():
     assert found.state.step == 3
 
 
+def test_tune_ranks_a_step_in_batches_by_its_loss_on_all_rows():
+    def step(w, batch, rate):
+        return w - rate * (w - batch.mean()), jnp.mean((w - batch) ** 2)
+
+    rows = np.arange(7.0)
+    system = sweeps.from_step(lambda: 20.0, step, data=rows, batch_size=3)
+    found = sweeps.tune(system, {"rate": [0.01, 0.3]}, steps=20, progress=False)
+    assert (found.metric, found.best) == ("full_loss", {"rate": 0.3})
+    assert found.score == pytest.approx(np.mean((float(found.state) - rows) ** 2), rel=1e-5)
+
+
 def test_diagnose_judges_the_weights_as_training_does():
     def momentum(learning_rate):
         return optax.sgd(learning_rate, 0.5)
