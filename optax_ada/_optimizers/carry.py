@@ -55,8 +55,8 @@ def settle(
     if carry.dtype != jnp.int16:
         return move, after
     units = (after - end) * inverse_power(_unit_bits(end, weight.dtype))
-    # This sum rounds to a whole number, which its low bits hold. A cast takes more instructions.
-    return move, bits_of(units + 1.5 * 2**23).astype(jnp.int16)
+    # Taking the low bits of `units + 1.5 * 2**23` is quicker, but NVIDIA's assembler gets it wrong.
+    return move, jnp.round(units).astype(jnp.int16)
 
 
 @jax.custom_jvp

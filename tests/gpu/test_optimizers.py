@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,22 @@ def test_every_rule_and_type(make, state_dtype, dtype):
     tx = make(1e-3, state_dtype=state_dtype, last=True)
     report = compiled(tx, jax.ShapeDtypeStruct(SHAPE, dtype))
     assert_one_pass(report, least_bytes(make, state_dtype, dtype))
+
+
+@both_rules
+@every_storage
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_no_float_register_is_stored_in_part(make, state_dtype, dtype, tmp_path):
+    # ptxas 12.9 and 13.0 convert such a float to an integer, where they should store its low bits.
+    # An odd size is needed, since other arrays are stored as vectors.
+    tx, params = make(1e-3, state_dtype=state_dtype, last=True), jax.ShapeDtypeStruct((3,), dtype)
+    lowered = donated_step(tx).lower(*on_h100((params, jax.eval_shape(tx.init, params), params)))
+    lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"})
+    kernels = [file.read_text() for file in tmp_path.glob("*.ptx")]
+    assert any("st.global.b16" in text for text in kernels)
+    for text in kernels:
+        floats = re.findall(r"\.f32\s+(%r\d+),", text)
+        assert not set(floats) & set(re.findall(r"st\.global\.b16\s+\[.*\], (%r\d+)", text))
 
 
 def scheduled(make, **arguments):
