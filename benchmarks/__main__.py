@@ -14,6 +14,7 @@ from benchmarks import (
     curvature,
     dynamics,
     interfaces,
+    large,
     monitoring,
     optimizers,
     own_loops,
@@ -47,13 +48,16 @@ SECTIONS = {
     "curvature": curvature.curvature_and_zoom,
     "tools": tools.everything_else,
 }
+# These run only when they are named.
+GPU_SECTIONS = {"large-steps": large.steps, "large-sweeps": large.sweeps}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+names = f"{', '.join(SECTIONS)} (default: all); for a GPU also {', '.join(GPU_SECTIONS)}"
+parser.add_argument("sections", nargs="*", help=f"any of {names}")
 parser.add_argument("--targets", action="store_true", help="say which speed targets are met")
 flags = parser.parse_args()
 chosen, timing.show_targets = flags.sections or list(SECTIONS), flags.targets
-if unknown := set(chosen) - set(SECTIONS):
+if unknown := set(chosen) - {*SECTIONS, *GPU_SECTIONS}:
     parser.error(f"unknown sections: {', '.join(unknown)}")
 
 versions = ", ".join(
@@ -64,4 +68,4 @@ print(f"{machine}, Python {platform.python_version()}, {versions}.")
 twins = timing.race({name: optimizers.copying(10**7) for name in "ab"}, rounds=15)
 print(f"A rival raced against itself: {timing.speedup(twins, 'a', 'b')}.")
 for section in chosen:
-    SECTIONS[section]()
+    (SECTIONS | GPU_SECTIONS)[section]()

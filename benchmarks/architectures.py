@@ -77,7 +77,7 @@ def scalar_map():
         rates = np.linspace(2.7, 3.99, count, dtype=np.float32)
         span = {"steps": steps, "transient": transient, "progress": False}
         ours = functools.partial(sweeps.sweep, LOGISTIC, {"r": rates}, **span)
-        times = race({"ours": ours, "vmap": functools.partial(by_hand, rates)})
+        times = race({"ours": ours, "vmap": lambda f=by_hand, rates=rates: np.asarray(f(rates))})
         cells = f"{count:,}", f"{steps:,}", f"{steps - transient:,}"
         row(*cells, duration(times["ours"]), speedup(times, "ours", "vmap", 1))
 

@@ -8,16 +8,14 @@ import time
 SECONDS = 460
 CHECKS = (
     "tests/optimizers/test_formulas.py",
+    "tests/optimizers/test_compensation.py",
     "tests/sweeps/test_sweep.py",
-    "tests/sweeps/test_from_step.py",
     "tests/sweeps/test_streams.py",
 )
 # The most telling come first, in case the time runs out.
 COMMANDS = (
-    ("pytest", "-q", "-n", "4", *CHECKS),
-    ("benchmarks", "step", "packed"),
-    ("benchmarks", "bfloat16"),
-    ("benchmarks", "sweeps", "streams"),
+    ("pytest", "-q", "-n", "8", *CHECKS),
+    ("benchmarks", "large-steps", "large-sweeps", "map"),
 )
 
 # Several processes, and torch, share the card.

@@ -1,15 +1,10 @@
 """What a step moves on an H100, as XLA's GPU compiler plans it. Nothing is run or timed."""
 
-import os
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 
 from benchmarks.optimizers import pairs, step_of
 from benchmarks.timing import row, table
-from optax_ada import amsgrad, sweeps
-from tests.gpu import sweeping
 from tests.gpu.support import HAS_COMPILER, compile_for_h100
 
 SIZE = 2**22
@@ -38,20 +33,3 @@ def gpu_bytes():
             for state, state_dtype in STATES.items():
                 ours, kernels = traffic(makers["ours"](1e-3, state_dtype=state_dtype), dtype)
                 row(name, dtype, state, kernels, ours, theirs)
-    sweep_steps()
-
-
-def sweep_steps():
-    columns = "Model", "`vmap`", "Sweep", "Sweep, with the same bits"
-    table("Kernels and MB in a step of 256 runs, compiled for an H100", *columns)
-    grid = {"learning_rate": sweeping.GRID["learning_rate"][:256]}
-    for name in sweeping.MODELS:
-        loss, params, data = sweeping.classifier(name)
-        reports = [sweeping.vmap_of_scan(loss, params, data, grid)]
-        for flags in "--xla_gpu_deterministic_ops=false", "":
-            system = sweeps.training(loss, params, amsgrad, data=data, batch_size=sweeping.BATCH)
-            with mock.patch.dict(os.environ, XLA_FLAGS=flags), sweeping.planned_for_h100() as made:
-                sweeps.sweep(system, grid, steps=sweeping.STEPS, progress=False)
-            reports += made
-        steps = map(sweeping.unmasked_step, reports)
-        row(name, *(f"{len(each.kernels)}, {sweeping.traffic(each) / 1e6:.0f}" for each in steps))

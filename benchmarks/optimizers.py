@@ -2,6 +2,7 @@
 
 import functools
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -78,8 +79,7 @@ def torch_variants(name, grads, variants=("plain", "foreach", "fused")):
 
         def call(optimizer=optimizer):
             optimizer.step()
-            if ON_GPU:
-                torch.cuda.synchronize()
+            return types.SimpleNamespace(block_until_ready=torch.cuda.synchronize) if ON_GPU else ()
 
         calls[f"torch {variant}"] = call
     return calls
