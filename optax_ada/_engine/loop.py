@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from optax_ada import _jaxpr
@@ -36,7 +35,7 @@ class Lanes(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """A segment and its schedule, as the program gets them."""
+    """A segment and its schedule. The program gets them as one array, in a single transfer."""
 
     turns: chex.Numeric
     start: chex.Numeric
@@ -51,9 +50,9 @@ class Blocks(NamedTuple):
     """How steps are grouped.
 
     On a GPU, XLA waits for the host at each turn of a loop whose length it does not know, and at
-    each branch. So steps go in blocks of a fixed `length`. A last block masks those past the end.
-    Unless it `observes_always`, the loop observes between blocks.
-    If the loop `skips_transient`, a second copy of the step takes the transient, unobserved.
+    each branch. So steps go in blocks of a fixed `length`, and only those left over go singly.
+    Unless it `observes_always`, the loop stops at each recorded step to observe. If it
+    `skips_transient`, a second copy of the step takes the transient, unobserved.
     """
 
     length: int = 1
@@ -89,13 +88,13 @@ class Loop:
         points: Leaves,
         settings: Leaves,
         page: Leaves,
-        count: Counts,
+        counts: jax.Array,
     ) -> tuple[Lanes, Leaves, jax.Array]:
         """Runs a segment. `points` holds arrays of shape (turns, chunk), and `page` the batches.
 
         Returns the lanes, buffers of shape (records, chunk, size), and each turn's `diverged_at`.
         """
-        chunk = self.layout.chunk
+        chunk, count = self.layout.chunk, Counts(*counts)
 
         def one_turn(
             turn: chex.Numeric, carry: tuple[_Recording, jax.Array]
@@ -176,9 +175,7 @@ class _Turn:
             ]
         return Lanes(jnp.full_like(lanes.diverged_at, NEVER), state)
 
-    def _stepped(
-        self, step: _jaxpr.Function, t: jax.Array, active: jax.Array | None, lanes: Lanes
-    ) -> tuple[Lanes, Leaves]:
+    def _stepped(self, step: _jaxpr.Function, t: jax.Array, lanes: Lanes) -> tuple[Lanes, Leaves]:
         batch = [array[lax.rem(t, jnp.int32(len(array)))] for array in self.page]
         args, sharing = [*lanes.state, t, *self.settings, *batch, *self.point], self.loop.sharing
         *results, was_finite, is_finite = self._call(
@@ -186,8 +183,6 @@ class _Turn:
         )
         state, seen = results[: len(lanes.state)], results[len(lanes.state) :]
         new = Lanes(_marked(_marked(lanes.diverged_at, was_finite, t), is_finite, t + 1), state)
-        if active is not None:
-            new = jax.tree.map(functools.partial(jnp.where, active), new, lanes)
         return new, list(map(self.loop.layout.leave, seen))
 
     def _is_recorded(self, t: jax.Array) -> jax.Array:
@@ -215,11 +210,9 @@ class _Turn:
 
         first_slot = recording.slot - records_before(start)
 
-        def one_step(
-            t: jax.Array, active: jax.Array | None, carry: _Kept, observed: Leaves | None = None
-        ) -> _Kept:
+        def one_step(t: jax.Array, carry: _Kept, observed: Leaves | None = None) -> _Kept:
             observed = self._observed(t, carry[0]) if observed is None else observed
-            lanes, seen = self._stepped(self.loop.functions.step, t, active, carry[0])
+            lanes, seen = self._stepped(self.loop.functions.step, t, carry[0])
             # An unrecorded step writes too, into the slot that the next recorded one overwrites.
             slot = first_slot + records_before(t)
             return lanes, [
@@ -231,7 +224,7 @@ class _Turn:
 
         def to_next_record(loop: tuple[jax.Array, _Kept]) -> tuple[jax.Array, _Kept]:
             t, carry = loop
-            stop = jnp.minimum(t + count.every - (t - count.transient) % count.every, count.stop)
+            stop = jnp.minimum(count.transient + records_before(t + 1) * count.every, count.stop)
             step = functools.partial(one_step, observed=self._observed(t, carry[0]))
             return stop, self._repeat(t, stop, step, carry)
 
@@ -248,26 +241,20 @@ class _Turn:
         self,
         start: chex.Numeric,
         stop: chex.Numeric,
-        step: Callable[[jax.Array, jax.Array | None, Carry], Carry],
+        step: Callable[[jax.Array, Carry], Carry],
         carry: Carry,
     ) -> Carry:
         length = self.loop.blocks.length
-        if length == 1:
-            return lax.fori_loop(start, stop, lambda t, carry: step(t, None, carry), carry)
 
-        def block(masked: bool, index: jax.Array, carry: Carry) -> Carry:
-            def one_step(offset: jax.Array, carry: Carry) -> Carry:
-                t = start + index * length + offset
-                return (
-                    step(jnp.minimum(t, stop), t < stop, carry) if masked else step(t, None, carry)
-                )
+        def one_step(_: jax.Array, timed: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+            return timed[0] + 1, step(*timed)
 
-            return lax.fori_loop(np.int32(0), np.int32(length), one_step, carry)
+        def block(_: jax.Array, timed: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+            return lax.fori_loop(0, length, one_step, timed)
 
-        # A mask makes XLA copy some weights, so only the last block has one.
-        whole, needed = ((stop - start + spare) // length for spare in (0, length - 1))
-        carry = lax.fori_loop(jnp.int32(0), whole, functools.partial(block, False), carry)
-        return lax.fori_loop(whole, needed, functools.partial(block, True), carry)
+        if length > 1:
+            start, carry = lax.fori_loop(0, (stop - start) // length, block, (start, carry))
+        return lax.fori_loop(start, stop, step, carry)
 
 
 def _zeros(leading: tuple[int, ...], spec: jax.ShapeDtypeStruct) -> jax.Array:

@@ -14,14 +14,14 @@ from optax_ada._engine.layouts import LEAST_VECTOR
 # kernel, and few enough to stay in a core's cache. On a GPU: enough for every multiprocessor.
 _CPU_ELEMENTS, _CPU_MOST_LANES = 2**21, 512
 _MOST_LANES_FIRST = 32
-_GPU_ELEMENTS, _GPU_MOST_LANES = 2**26, 2**17
+_GPU_ELEMENTS, _GPU_MOST_LANES = 2**28, 2**17
 # With the lanes last, kernels are fewer and cheaper to call.
 _VECTOR_ELEMENTS = 2**15
 # Two vectors of runs that each keep this many elements still fit into a core's cache.
 _CACHED_ELEMENTS = 12_000
 _CPU_MEMORY = 2**29
 # Starting an operation takes about as long as computing this many of its elements.
-_CPU_START, _GPU_START = 300, 10**6
+_CPU_START, _GPU_START = 300, 200_000
 # Where lanes share work, a chunk grows until their own work is this many times as much.
 _OWN_OVER_SHARED = 4
 _TASKS_PER_WORKER, _LEAST_TASKS = 16, 64
@@ -76,21 +76,19 @@ def chunk_size(cost: Cost, device: jax.Device, lanes: int, every: int, seeds: in
     It is a power of two, so that a few programs serve all counts. It does not depend on the
     number of steps, so a longer run repeats a shorter one bit for bit.
     """
-    workers = all_workers()
+    memory = _CPU_MEMORY
     if device.platform != "cpu":
-        memory = settings.memory_of(device) // 2 - cost.shared_bytes
-        most = min(_GPU_ELEMENTS // cost.live, _GPU_MOST_LANES, max(memory, 0) // cost.peak_bytes)
-        each = math.ceil(lanes / math.ceil(workers / seeds))
-        return power_of_two_within(min(most, 2 * each - 1))
-    if cost.is_small:
+        memory = max(settings.memory_of(device) // 2 - cost.shared_bytes, 0)
+        most = min(_GPU_ELEMENTS // cost.live, _GPU_MOST_LANES)
+    elif cost.is_small:
         least = LEAST_VECTOR * (2 if cost.live <= _CACHED_ELEMENTS else 1)
         most = np.clip(_VECTOR_ELEMENTS // cost.live, least, _CPU_MOST_LANES)
     else:
         repays = _OWN_OVER_SHARED * cost.step.shared_elements / (cost.step.elements + 1)
         cached = np.clip(_CPU_ELEMENTS // cost.live, 1, _MOST_LANES_FIRST)
         most = max(cached, min(int(repays), _CPU_MOST_LANES))
-    most = power_of_two_within(min(int(most), _CPU_MEMORY // cost.peak_bytes))
-    if lanes >= 4 * most * workers:
+    most = power_of_two_within(min(int(most), memory // cost.peak_bytes))
+    if lanes >= 4 * most * all_workers():
         return most
     chunks = (1 << power for power in range(most.bit_length()))
     return min(chunks, key=lambda chunk: duration(cost, device, chunk, lanes, every, seeds))

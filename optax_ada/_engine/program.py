@@ -1,6 +1,6 @@
 """Compiles a system's loop, and moves arrays to it and from it."""
 
-import math
+import functools
 import os
 import weakref
 from concurrent import futures
@@ -16,16 +16,16 @@ from optax_ada._engine import feeding, layouts, settings
 from optax_ada._engine.leaves import nbytes, packed, unpacked
 from optax_ada._engine.loop import Blocks, Counts, Lanes, Loop
 from optax_ada._engine.pace import Capacity, Pace, Segment
-from optax_ada._engine.plan import Plan, power_of_two_within
+from optax_ada._engine.plan import Plan
 from optax_ada._engine.request import Arrays, Schedule
 from optax_ada._engine.tracing import Traced
 
-_CPU_BUFFER_BYTES, _GPU_BUFFER_BYTES = 2**21, 2**26
+# A buffer of records is fetched whole, however few it holds.
+_CPU_BUFFER_BYTES, _GPU_BUFFER_BYTES = 2**21, 2**23
 _MOST_RECORDS = 8192
 _MOST_TURNS, _MOST_POINTS = 256, 2**15
-_LONGEST_BLOCK = 32
-# A GPU computes about this many elements in a millisecond, beside which one wait is nothing.
-_ELEMENTS_IN_A_BLOCK = 2**30
+# A GPU's wait for the host takes about as long as a small step, so this many steps share one.
+_BLOCK_STEPS = 8
 # Even a slow core does this many elements, or starts this many operations, within a segment.
 _QUICK_ELEMENTS, _QUICK_OPERATIONS = 2**26, 2**20
 
@@ -53,27 +53,19 @@ class Advanced(NamedTuple):
 
 def program_for(traced: Traced, plan: Plan, schedule: Schedule) -> "Program":
     turns = 1 if plan.depth == 1 else max(min(_MOST_TURNS, _MOST_POINTS // plan.chunk), 1)
-    shape = Shape(plan.chunk, turns, _blocks(traced, plan, schedule), plan.chained, plan.by_seed)
+    shape = Shape(plan.chunk, turns, _blocks(traced, schedule), plan.chained, plan.by_seed)
     programs = _programs.setdefault(traced, {})
     if shape not in programs:
         programs[shape] = Program(traced, shape)
     return programs[shape]
 
 
-def _blocks(traced: Traced, plan: Plan, schedule: Schedule) -> Blocks:
-    # A masked step would still print, or call back.
-    if traced.platform == "cpu" or not traced.functions.are_plain:
+def _blocks(traced: Traced, schedule: Schedule) -> Blocks:
+    if traced.platform == "cpu":
         return Blocks()
     observes = bool(jax.tree.leaves(traced.functions.observe.result))
     always = not observes or schedule.every == 1
-    stretch = min(schedule.length if always else schedule.every, 8 * _LONGEST_BLOCK)
-    if traced.feed:
-        stretch = min(stretch, feeding.page_length(traced.feed))
-    _, elements, shared = traced.shared(plan.by_seed, plan.chained)[1].step
-    most = np.clip(_ELEMENTS_IN_A_BLOCK // (plan.chunk * elements + shared + 1), 1, _LONGEST_BLOCK)
-    # Blocks of equal length mask the fewest steps.
-    length = math.ceil(stretch / math.ceil(stretch / most))
-    return Blocks(length, always, observes and schedule.transient > schedule.start)
+    return Blocks(_BLOCK_STEPS, always, observes and always and schedule.transient > schedule.start)
 
 
 def _xla_options(platform: str, mostly_shared: bool) -> dict[str, Any]:
@@ -117,10 +109,10 @@ class Program:
             records = min(records, length)
             self._page = [((length, *x.shape), x.dtype) for x in jax.tree.leaves(traced.feed.batch)]
         layout = layouts.choose(traced.functions, traced.platform, self.chunk, self._cost.is_small)
-        self.held = [
+        self.held = tuple(
             (layout.shape(leaf.shape) if varies else leaf.shape, leaf.dtype)
             for leaf, varies in zip(self.lane, self.varies, strict=True)
-        ]
+        )
         capacity = Capacity(min(shape.turns, records), records)
         self.loop = Loop(traced.functions, layout, sharing, capacity, shape.blocks, shape.chained)
         self._compiled: dict[jax.Device, futures.Future[jax.stages.Compiled]] = {}
@@ -160,7 +152,7 @@ class Program:
             [spec((loop.capacity.turns, self.chunk), axis.dtype) for axis in point],
             [spec(leaf.shape, leaf.dtype) for leaf in shared],
             [spec(*each) for each in self._page],
-            Counts._make(spec((), np.int32) for _ in Counts._fields),
+            spec((len(Counts._fields),), np.int32),
         )
 
     def on(self, device: jax.Device, shared: chex.ArrayTree) -> "Placed":
@@ -193,12 +185,13 @@ class Placed(NamedTuple):
         elif program.on_cpu:
             first, *state = (np.zeros(*each) for each in program.held)
         else:
-            first, *state = (jnp.zeros(*each, device=self.device) for each in program.held)
+            with jax.default_device(self.device):
+                first, *state = _zeros(program.held)
         return Lanes(first, state)
 
     def leave(self, lanes: Lanes) -> np.ndarray:
         """Copies lanes to the host."""
-        program, arrays = self.program, map(to_host, (lanes.diverged_at, *lanes.state))
+        program, arrays = self.program, jax.device_get([lanes.diverged_at, *lanes.state])
         return packed(
             [
                 program.loop.layout.leave(x)
@@ -224,43 +217,26 @@ class Placed(NamedTuple):
     ) -> Advanced:
         """Runs a segment, consuming `lanes`."""
         _, turns, start, stop = segment
-        counts = (
-            turns,
-            start,
-            stop,
-            schedule.steps,
-            schedule.transient,
-            schedule.every,
-            schedule.lead_in,
-        )
+        span = schedule.steps, schedule.transient, schedule.every, schedule.lead_in
+        counts = np.array(Counts(turns, start, stop, *span), np.int32)
         lanes, buffers, outcomes = self.compiled.result()(
-            self.consts,
-            lanes,
-            points,
-            self.settings,
-            self._sent(page),
-            Counts._make(map(np.int32, counts)),
+            self.consts, lanes, points, self.settings, self._sent(page), counts
         )
+        buffers, outcomes = jax.device_get((buffers, outcomes))
         columns = schedule.columns(start, stop)
         shape = turns, columns.stop - columns.start, self.program.chunk
         records = [
-            self._first(buffer, turns * shape[1]).reshape(*shape, *spec.shape).swapaxes(1, 2)
+            buffer[: turns * shape[1]].reshape(*shape, *spec.shape).swapaxes(1, 2)
             for buffer, spec in zip(buffers, self.program.record, strict=True)
         ]
-        return Advanced(lanes, records, self._first(outcomes, turns))
+        return Advanced(lanes, records, outcomes[:turns])
 
     def _sent(self, arrays: list[np.ndarray]) -> list[Any]:
         """A program on a CPU takes NumPy's arrays faster than `device_put` does."""
         return arrays if self.program.on_cpu else jax.device_put(arrays, self.device)
 
-    def _first(self, buffer: jax.Array, rows: int) -> np.ndarray:
-        """The first rows of a buffer, on the host."""
-        if not self.program.on_cpu and rows < len(buffer) // 2:
-            # Each length is compiled, so only powers of two are cut out.
-            buffer = buffer[: power_of_two_within(2 * rows - 1) if rows else 0]
-        return to_host(buffer)[:rows]
 
-
-def to_host(array: jax.Array) -> np.ndarray:
-    """Every copy from a device goes through here. On a CPU it is a view."""
-    return np.asarray(array)
+# One call makes them all. On a GPU, a call for each array would take longer than a short sweep.
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(specs: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> list[jax.Array]:
+    return [jnp.zeros(*spec) for spec in specs]

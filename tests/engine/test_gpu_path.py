@@ -35,7 +35,7 @@ def as_on_a_gpu(monkeypatch):
 
 @settings(max_examples=10)
 @given(st.integers(1, 90), st.sampled_from([0, 3, 40]), st.sampled_from([1, 5, 35]), st.booleans())
-def test_masked_blocks_equal_single_steps(recorded, transient, every, warm_start):
+def test_blocks_equal_single_steps(recorded, transient, every, warm_start):
     def runs():
         span = {"steps": transient + recorded, "transient": transient, "every": every}
         return quiet_sweep(COUNTER, {"a": range(3)}, warm_start=warm_start, **span)
@@ -60,9 +60,9 @@ def test_the_steps_run_in_a_loop_of_fixed_length_with_no_branch(every, as_on_a_g
     schedule = _engine.Schedule(1000, 0, every)
     built = program.program_for(traced(COUNTER, {"a": [1]}), plan.Plan(4, 4, 1, False), schedule)
     body = built.trace(jax.local_devices()[0]).jaxpr
-    block, _ = (each for each in _jaxpr.equations(body) if each.primitive.name == "scan")
+    (block,) = (each for each in _jaxpr.equations(body) if each.primitive.name == "scan")
     inside = {each.primitive.name for each in _jaxpr.with_inner(block)}
-    assert block.params["length"] >= 25 and "rem" in inside and not inside & {"cond", "while"}
+    assert block.params["length"] > 1 and "rem" in inside and not inside & {"cond", "while"}
 
 
 def test_the_chunk_fits_the_work_and_the_memory():
@@ -92,13 +92,13 @@ def test_little_more_than_the_result_is_moved(count, steps, as_on_a_gpu, monkeyp
         return counted
 
     put = jax.device_put
-    monkeypatch.setattr(program, "to_host", counting(program.to_host))
+    monkeypatch.setattr(jax, "device_get", counting(jax.device_get))
     monkeypatch.setattr(jax, "device_put", counting(put))
     system = sweeps.System(
         lambda r: np.ones(1) * np.ones((9, 1)) * r, lambda x, t, r: (x, {"x": x[0, 0]})
     )
     runs = quiet_sweep(system, {"r": np.linspace(3, 4, count)}, steps=steps)
-    assert runs["x"].nbytes <= sum(moved) < 2.2 * runs["x"].nbytes
+    assert runs["x"].nbytes <= sum(moved) < 1.2 * runs["x"].nbytes + program._GPU_BUFFER_BYTES
 
 
 def segments(seconds_of, steps=10**6):

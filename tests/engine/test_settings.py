@@ -100,6 +100,7 @@ def test_a_containers_limit_is_seen(own, folder, names, tmp_path, monkeypatch):
         quiet_sweep(logistic(), {"r": [3.0]}, steps=10**7)
 
 
+@jax.default_device("cpu")  # A GPU would need a minute for these steps.
 def test_a_long_run_takes_no_more_than_the_guard_allowed(monkeypatch):
     system, steps = logistic(), 3 * 10**6
     quiet_sweep(system, {"r": [3.0]}, steps=1)

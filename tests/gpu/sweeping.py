@@ -13,7 +13,7 @@ from optax_ada import sweeps
 from optax_ada._engine import program, runner, settings
 from tests.gpu.support import compile_for_h100, h100s, report_of
 
-RUNS, ROWS, BATCH, STEPS = 4096, 512, 32, 96
+RUNS, ROWS, BATCH, STEPS = 256, 512, 32, 96
 GRID = {"learning_rate": np.geomspace(1e-4, 1, RUNS)}
 RANDOM = np.random.default_rng(0)
 MODELS = {
@@ -76,7 +76,7 @@ def steps_of(report):
     return outer
 
 
-def unmasked_step(report):
+def plain_step(report):
     return min(steps_of(report), key=lambda body: len(body.kernels))
 
 
@@ -90,7 +90,7 @@ def classifier(name):
     return loss, model.init(jax.random.key(0), inputs), (inputs, LABELS)
 
 
-def vmap_of_scan(loss, params, data, grid=GRID):
+def vmap_of_scan(loss, params, data):
     def run(rate, params, data):
         tx = optax.amsgrad(rate)
 
@@ -103,7 +103,7 @@ def vmap_of_scan(loss, params, data, grid=GRID):
         return jax.lax.scan(step, (params, tx.init(params)), jnp.arange(STEPS))[1]
 
     with jax.default_matmul_precision("float32"):
-        rates = np.float32(grid["learning_rate"])
+        rates = np.float32(GRID["learning_rate"])
         return compile_for_h100(jax.vmap(run, (0, None, None)), rates, params, data)
 
 

@@ -11,12 +11,13 @@ from tests.gpu.sweeping import (
     BATCH,
     GRID,
     MODELS,
+    RUNS,
     STEPS,
     classifier,
+    plain_step,
     planned_for_h100,
     steps_of,
     traffic,
-    unmasked_step,
     vmap_of_scan,
 )
 from tests.sweeps.support import quiet_sweep
@@ -31,7 +32,7 @@ def programs():
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["dense", "embedding"])
 def test_a_step_costs_what_it_does_in_vmap_of_scan(name, streamed, programs, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=false")
     loss, params, data = classifier(name)
@@ -40,12 +41,23 @@ def test_a_step_costs_what_it_does_in_vmap_of_scan(name, streamed, programs, mon
         options = {"data": lambda step: [x[:BATCH] for x in data]}
     else:
         options = {"data": data, "batch_size": BATCH}
-    quiet_sweep(sweeps.training(loss, params, optax_ada.amsgrad, **options), GRID, steps=STEPS)
+    system = sweeps.training(loss, params, optax_ada.amsgrad, **options)
+    assert quiet_sweep(system, GRID, steps=STEPS).attrs["chunk"] == RUNS
     (report,) = programs
-    ours = unmasked_step(report)
+    ours = plain_step(report)
     # One more kernel, on a few bytes for each run, notes when a run diverges.
     assert len(ours.kernels) <= len(theirs.kernels) + 1
     assert traffic(ours) <= 1.01 * traffic(theirs)
+
+
+def test_small_convolutions_become_products(programs):
+    # That takes a few more kernels than cuDNN does under vmap, but less time.
+    loss, params, data = classifier("convolutions")
+    quiet_sweep(
+        sweeps.training(loss, params, optax.sgd, data=data, batch_size=BATCH), GRID, steps=9
+    )
+    (report,) = programs
+    assert "cudnn" in vmap_of_scan(loss, params, data).text and "cudnn$conv" not in report.text
 
 
 def test_the_same_bits_cost_a_sort_unless_the_user_declines(programs, monkeypatch):

@@ -67,7 +67,8 @@ def counted_compiles():
     events = []
 
     def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
+        # A GPU also compiles its blank lanes, once for each set of shapes.
+        if event.endswith("backend_compile_duration") and details["fun_name"] != "jit(_zeros)":
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)

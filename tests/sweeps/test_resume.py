@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -54,6 +55,7 @@ def wait_for_files(process, folder, count):
 
 
 @pytest.mark.slow
+@jax.default_device("cpu")  # As the other process has.
 def test_continues_after_sigkill(tmp_path):
     for files in (1, 3):
         with processes.start(saving_often, str(tmp_path), 20_000) as process:
@@ -69,6 +71,7 @@ def interruptible(folder):
 
 
 @pytest.mark.slow
+@jax.default_device("cpu")
 def test_ctrl_c_stops_an_endless_sweep_and_saves(tmp_path):
     with processes.start(interruptible, str(tmp_path)) as process:
         try:

@@ -160,9 +160,9 @@ def test_the_same_system_is_not_compiled_or_traced_again():
         quiet_sweep(system, GRID, steps=5)
     with counted_compiles() as later:
         quiet_sweep(system, {"learning_rate": [0.5, 0.7]}, steps=40, transient=2)
-    quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 1000)}, steps=2)
+    quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 4500)}, steps=2)
     with counted_compiles() as wide:
-        quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 3333)}, steps=9, every=3)
+        quiet_sweep(system, {"learning_rate": np.geomspace(1e-4, 1, 7777)}, steps=9, every=3)
     assert (len(first), len(later), len(wide), len(traces)) == (1, 0, 0, 1)
 
 

@@ -1,6 +1,6 @@
 """A convolution as shifted slices, joined, and one matrix product.
 
-XLA's own convolution on a CPU is slow inside a loop, and slower still under vmap.
+XLA's own convolution is slow under vmap, and on a CPU also inside a loop.
 """
 
 import itertools

@@ -42,12 +42,11 @@ def _rewrite_for(equation: _jaxpr.Equation, platform: str) -> Rewrite | None:
     inside = list(_jaxpr.with_inner(equation))
     if any(map(_draws_for_the_whole_batch, inside)):
         return _lane_by_lane
-    if platform != "cpu":
-        return None
     # Given a batch, LAPACK waits for XLA's thread pool from inside it, and two such calls deadlock.
-    if any(each.primitive.name in LAPACK for each in inside):
+    if platform == "cpu" and any(each.primitive.name in LAPACK for each in inside):
         return _lane_by_lane
-    return convolutions.as_product if convolutions.suits(equation) else None
+    is_slow = platform in ("cpu", "gpu") and convolutions.suits(equation)
+    return convolutions.as_product if is_slow else None
 
 
 def _draws_for_the_whole_batch(equation: _jaxpr.Equation) -> bool:
