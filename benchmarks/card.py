@@ -10,7 +10,7 @@ CHECKS = (
     "tests/optimizers/test_formulas.py",
     "tests/optimizers/test_compensation.py",
     "tests/sweeps/test_sweep.py",
-    "tests/sweeps/test_streams.py",
+    "tests/engine/test_gpu_path.py",
 )
 # The most telling come first, in case the time runs out.
 COMMANDS = (

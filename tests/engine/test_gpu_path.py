@@ -47,6 +47,20 @@ def test_blocks_equal_single_steps(recorded, transient, every, warm_start):
         assert runs().identical(expected)
 
 
+def test_blocks_and_single_steps_give_the_same_bits(as_on_a_gpu, monkeypatch):
+    # The clock decides where segments end, and so which steps go singly.
+    loss, params, data = regression((9, 33, 5), rows=64)
+    system = sweeps.training(loss, params, optax.adam, data=data, batch_size=16)
+    grid = {"learning_rate": np.geomspace(1e-3, 1, 16)}
+    runs = []
+    for length in (64, 3):
+        monkeypatch.setattr(
+            pace.Pace, "next", lambda _, t, end, n=length: pace.Segment(0, 1, t, min(t + n, end))
+        )
+        runs.append(quiet_sweep(system, grid, steps=64))
+    assert runs[0].identical(runs[1])
+
+
 def test_training_equals_the_run_by_hand(as_on_a_gpu):
     loss, params, data = regression()
     system = sweeps.training(loss, params, optax.adam, data=data)
