@@ -11,7 +11,6 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from scipy.cluster.hierarchy import DisjointSet
@@ -119,17 +118,17 @@ _Carried = tuple[Perturbation, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class _PositionProbe(Probe[_Carried, tuple, Seeding]):
-    """Records the tangent's growth, the norm of the first position, and a sketch of each."""
+    """Records the tangent's growth, a sketch of the first position, and one of each position."""
 
     def init(self, run: Run[State], state: State) -> _Carried:
-        return GrowthProbe().init(run, state), jnp.linalg.norm(_sketched(run, state))
+        return GrowthProbe().init(run, state), _sketched(run, state)
 
     def step(
         self, run: Run[State], state: State, carried: _Carried, t: jax.Array, settings: Seeding
     ) -> tuple[State, Observables, _Carried, tuple]:
-        perturbation, first_norm = carried
+        perturbation, first = carried
         new, seen, perturbation, growth = GrowthProbe().step(run, state, perturbation, t, settings)
-        return new, seen, (perturbation, first_norm), (growth, first_norm, _sketched(run, state))
+        return new, seen, (perturbation, first), (growth, first, _sketched(run, state))
 
 
 def _sketched(run: Run[State], state: State) -> jax.Array:
@@ -137,11 +136,14 @@ def _sketched(run: Run[State], state: State) -> jax.Array:
 
 
 def _sample(runs: Measured[tuple]) -> dict[str, np.ndarray]:
-    growth, first_norms, path = runs.evidence
+    growth, first, path = runs.evidence
     half = path.shape[1] // 2
     # The steps are random, since an even stride would see only one phase of a 2-cycle.
     kept = np.random.RandomState(0).permutation(half)[:_KEPT]
-    sampled = {"_positions": path[:, [kept, kept + half]], "_first_norm": first_norms[:, 0]}
+    sampled = {
+        "_positions": path[:, [kept, kept + half]],
+        "_first_norm": np.linalg.norm(first[:, 0].astype(float), axis=-1),
+    }
     return largest.summarize(runs._replace(evidence=growth)) | sampled
 
 

@@ -148,6 +148,14 @@ def test_a_map_and_its_start_each_get_their_names():
         quiet_sweep(system, {"a": [1], "b": [0.5], "c": [0]}, steps=2)
 
 
+def test_wells_whose_squares_overflow_float32_are_told_apart():
+    wells = sweeps.iterated_map(
+        lambda x: x + 0.2 * (x - x * (x / 1e20) ** 2), lambda start: jnp.full(2, start)
+    )
+    found = attractors(wells, {"start": [-1.5e20, 0.5e20, 1.5e20]}, steps=300, transient=200)
+    assert found["attractor"].values.tolist() == [1, 0, 0]
+
+
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match=r"over must name.*\('a', 'start'\); got 'seed'"):
         attractors(CUBIC, {"a": [1.5], "start": [0.1]}, over="seed")
