@@ -76,7 +76,7 @@ def test_the_steps_run_in_a_loop_of_fixed_length_with_no_branch(every, as_on_a_g
     body = built.trace(jax.local_devices()[0]).jaxpr
     (block,) = (each for each in _jaxpr.equations(body) if each.primitive.name == "scan")
     inside = {each.primitive.name for each in _jaxpr.with_inner(block)}
-    assert block.params["length"] > 1 and "rem" in inside and not inside & {"cond", "while"}
+    assert block.params["length"] == 8 and "rem" in inside and not inside & {"cond", "while"}
 
 
 def test_the_chunk_fits_the_work_and_the_memory():
@@ -91,7 +91,7 @@ def test_the_chunk_fits_the_work_and_the_memory():
     assert 2**24 < plan.chunk_size(cost, card(2**26), 10**7, 1) * cost.peak_bytes <= 2**25
 
 
-@pytest.mark.parametrize(("count", "steps"), [(500, 300), (1, 100_000)])
+@pytest.mark.parametrize(("count", "steps"), [(500, 300), (1, 100_000), (2000, 10_000)])
 def test_little_more_than_the_result_is_moved(count, steps, as_on_a_gpu, monkeypatch):
     moved = []
 

@@ -76,10 +76,6 @@ def steps_of(report):
     return outer
 
 
-def plain_step(report):
-    return min(steps_of(report), key=lambda body: len(body.kernels))
-
-
 def classifier(name):
     model, inputs = MODELS[name]
 

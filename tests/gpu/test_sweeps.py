@@ -14,7 +14,6 @@ from tests.gpu.sweeping import (
     RUNS,
     STEPS,
     classifier,
-    plain_step,
     planned_for_h100,
     steps_of,
     traffic,
@@ -44,7 +43,7 @@ def test_a_step_costs_what_it_does_in_vmap_of_scan(name, streamed, programs, mon
     system = sweeps.training(loss, params, optax_ada.amsgrad, **options)
     assert quiet_sweep(system, GRID, steps=STEPS).attrs["chunk"] == RUNS
     (report,) = programs
-    ours = plain_step(report)
+    (ours,) = steps_of(report)
     # One more kernel, on a few bytes for each run, notes when a run diverges.
     assert len(ours.kernels) <= len(theirs.kernels) + 1
     assert traffic(ours) <= 1.01 * traffic(theirs)
