@@ -13,12 +13,19 @@ from flax import linen as nn
 
 from benchmarks import architectures, models
 from benchmarks.architectures import rates_for
-from benchmarks.optimizers import FLOOR_WORDS, arrays, copying, pairs, stepping, torch_variants
+from benchmarks.optimizers import (
+    BLOCK,
+    FLOOR_WORDS,
+    arrays,
+    copying,
+    pairs,
+    stepping,
+    torch_variants,
+)
 from benchmarks.timing import duration, race, row, speedup, table
 
 # Two blocks of a transformer of width 2,048.
-SHAPES = [shape for a, b in ((1, 3), (1, 1), (1, 4), (4, 1)) for shape in ((a, b), (b,))] * 2
-SHAPES = [tuple(2048 * size for size in shape) for shape in SHAPES]
+SHAPES = [tuple(4 * size for size in shape) for shape in BLOCK] * 2
 # A training loop does not wait for each step, so only the last of so many is waited for.
 STEPS_IN_A_ROW = 20
 # The model, the rates and the steps.
@@ -73,7 +80,7 @@ def steps():
 
 def sweeps():
     columns = "Model", "Rates", "Steps", "Sweep", "vs vmap", "vs vmap with float32 products"
-    table("Sweeps, with their results on the host", *columns, "The same, without the same bits")
+    table("Sweeps, with their results on the host", *columns, "That, without deterministic ops")
     for build, count, length in CASES:
         model, rates = build(), rates_for(count)
         by_hand = model.vmapped(length)

@@ -16,16 +16,16 @@ from benchmarks.timing import duration, race, race_cold, row, speedup, table
 ON_GPU = jax.default_backend() == "gpu"
 TORCH_DEVICE = "cuda" if ON_GPU else "cpu"
 CONVENTIONS = ("paper", "torch", "keras", "optax")
-_BLOCK = [(512, 1536), (1536,), (512, 512), (512,), (512, 2048), (2048,), (2048, 512), (512,)]
+BLOCK = [(512, 1536), (1536,), (512, 512), (512,), (512, 2048), (2048,), (2048, 512), (512,)]
 TREES = {
     "one array": [(25_000_000,)],
-    "transformer": _BLOCK * 8,
+    "transformer": BLOCK * 8,
     "convolutions": [(3, 3, 128, 256), (3, 3, 256, 512), (3, 3, 512, 512), (1, 1, 512, 2048)] * 5,
 }
 HALF_TREES = {
     "25M parameters": TREES["transformer"],
     "25M in one array": TREES["one array"],
-    "3M parameters": _BLOCK,
+    "3M parameters": BLOCK,
     "2,410 parameters": [(64, 32), (32,), (32, 10), (10,)],
 }
 # The fewest float32 words that a step reads and writes for each parameter.

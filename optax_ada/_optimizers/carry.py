@@ -55,7 +55,7 @@ def settle(
     if carry.dtype != jnp.int16:
         return move, after
     units = (after - end) * inverse_power(_unit_bits(end, weight.dtype))
-    # Taking the low bits of `units + 1.5 * 2**23` is quicker, but NVIDIA's assembler gets it wrong.
+    # Keep the cast: NVIDIA's assembler miscompiles a store of a float's low 16 bits.
     return move, jnp.round(units).astype(jnp.int16)
 
 
